@@ -1,0 +1,1 @@
+//! The CUDA back end of qcc: a source generator, its launcher and an emulator.

@@ -1,0 +1,1 @@
+//! SIMD kernels over slices, and the thread pool, for the CPU back end of qcc.

@@ -1,0 +1,1 @@
+//! A quantizing compiler for neural networks.

@@ -1,0 +1,1 @@
+//! End-to-end tests of qcc, on its public API alone.
