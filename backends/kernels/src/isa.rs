@@ -1,0 +1,151 @@
+//! Instruction sets, and the token that proves this CPU has one.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// An instruction set that there are kernels for. This CPU need not have it: see [`Isa`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum InstructionSet {
+    /// Plain Rust, for any CPU.
+    Portable,
+    /// x86-64 with AVX2, FMA and F16C.
+    Avx2,
+    /// [`Self::Avx2`] and the 256-bit `vpdpbusd`.
+    AvxVnni,
+    /// [`Self::Avx2`] and AVX-512 F, BW, VL and VNNI.
+    Avx512Vnni,
+    /// Any 64-bit Arm core.
+    Neon,
+    /// [`Self::Neon`] and `sdot`.
+    NeonDot,
+}
+
+impl InstructionSet {
+    /// Every set, the slower before the faster.
+    const ALL: [Self; 6] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512Vnni, Self::Neon, Self::NeonDot];
+
+    /// The spelling that `--isa` takes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            Self::Avx2 => "avx2",
+            Self::AvxVnni => "avx-vnni",
+            Self::Avx512Vnni => "avx512-vnni",
+            Self::Neon => "neon",
+            Self::NeonDot => "neon-dot",
+        }
+    }
+
+    fn is_available(self) -> bool {
+        match self {
+            Self::Portable => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => {
+                is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+            }
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni => Self::Avx2.is_available() && is_x86_feature_detected!("avxvnni"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni => {
+                Self::Avx2.is_available()
+                    && is_x86_feature_detected!("avx512f")
+                    && is_x86_feature_detected!("avx512bw")
+                    && is_x86_feature_detected!("avx512vl")
+                    && is_x86_feature_detected!("avx512vnni")
+            }
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => std::arch::is_aarch64_feature_detected!("neon"),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonDot => Self::Neon.is_available() && std::arch::is_aarch64_feature_detected!("dotprod"),
+            _ => false,
+        }
+    }
+}
+
+/// Proof that this CPU has an instruction set. Only detection makes one, so kernels may rely on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Isa(InstructionSet);
+
+impl Isa {
+    /// The kernels in plain Rust, which run anywhere.
+    pub const PORTABLE: Self = Self(InstructionSet::Portable);
+
+    /// The token for `set`, if this CPU has it.
+    pub fn new(set: InstructionSet) -> Option<Self> {
+        set.is_available().then_some(Self(set))
+    }
+
+    /// The fastest set that this CPU has.
+    pub fn best() -> Self {
+        Self::available().last().unwrap_or(Self::PORTABLE)
+    }
+
+    /// Every set that this CPU has, the slower before the faster.
+    pub fn available() -> impl Iterator<Item = Self> {
+        InstructionSet::ALL.into_iter().filter_map(Self::new)
+    }
+
+    /// Which set this is.
+    pub fn set(self) -> InstructionSet {
+        self.0
+    }
+
+    /// The spelling that `--isa` takes.
+    pub fn name(self) -> &'static str {
+        self.0.name()
+    }
+
+    /// Whether kernels may use AVX2, FMA and F16C, as they may under both VNNI sets.
+    pub fn has_avx2(self) -> bool {
+        matches!(self.0, InstructionSet::Avx2 | InstructionSet::AvxVnni | InstructionSet::Avx512Vnni)
+    }
+
+    /// Whether kernels may use NEON.
+    pub fn has_neon(self) -> bool {
+        matches!(self.0, InstructionSet::Neon | InstructionSet::NeonDot)
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Takes `auto`, or the name of a set that this CPU has.
+impl FromStr for Isa {
+    type Err = IsaError;
+
+    fn from_str(name: &str) -> Result<Self, IsaError> {
+        if name.eq_ignore_ascii_case("auto") {
+            return Ok(Self::best());
+        }
+        let set = InstructionSet::ALL.into_iter().find(|set| set.name().eq_ignore_ascii_case(name));
+        let set = set.ok_or_else(|| IsaError::Unknown(name.to_owned()))?;
+        Self::new(set).ok_or(IsaError::Unavailable(set))
+    }
+}
+
+/// Why a name gives no [`Isa`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IsaError {
+    /// No instruction set has this name.
+    Unknown(String),
+    /// This CPU lacks the set.
+    Unavailable(InstructionSet),
+}
+
+impl fmt::Display for IsaError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unknown(name) => write!(f, "there is no instruction set named `{name}`")?,
+            Self::Unavailable(set) => write!(f, "this CPU does not have `{}`", set.name())?,
+        }
+        let choices: Vec<_> = Isa::available().map(Isa::name).collect();
+        write!(f, "\n  help: on this CPU, choose from auto, {}", choices.join(", "))
+    }
+}
+
+impl std::error::Error for IsaError {}
