@@ -3,3 +3,5 @@
 mod isa;
 
 pub use isa::{InstructionSet, Isa, IsaError};
+
+pub mod pool;
