@@ -1,7 +1,17 @@
 //! SIMD kernels over slices, and the thread pool, for the CPU back end of qcc.
 
+pub mod elementwise;
+pub mod float;
 mod isa;
+pub mod movement;
+mod numbers;
+pub mod pool;
+pub mod reduce;
+mod simd;
+mod strides;
+mod window;
 
 pub use isa::{InstructionSet, Isa, IsaError};
-
-pub mod pool;
+pub use numbers::{Decoder, Encoder, Scaling, Storage};
+pub use strides::{broadcast_strides, row_major_strides};
+pub use window::Window;

@@ -1,3 +1,4 @@
 //! The kernels against plain loops.
 
+mod float;
 mod pool;

@@ -1,0 +1,46 @@
+//! Float matrix products and convolutions, forwards and backwards.
+//!
+//! All but the depthwise ones are one kernel, which walks its left operand through strides and so needs no
+//! im2col copy. Sums are taken in an order that does not depend on the number of threads.
+
+mod border;
+mod conv;
+mod conv_transpose;
+mod depthwise;
+mod matmul;
+mod pack;
+mod product;
+mod weight_gradient;
+
+pub use conv::Conv;
+pub use conv_transpose::ConvTranspose;
+pub use matmul::{MatMul, Matrices};
+pub use product::Finish;
+pub use weight_gradient::WeightGradient;
+
+use crate::Window;
+
+/// The sizes of a convolution. Its weights are `[outputs, height, width, inputs / groups]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ConvShape {
+    /// Where the kernel lies.
+    pub window: Window,
+    /// The number of input channels.
+    pub inputs: usize,
+    /// The number of output channels.
+    pub outputs: usize,
+    /// The number of groups, which divides both.
+    pub groups: usize,
+}
+
+impl ConvShape {
+    /// The input and output channels of one group.
+    fn group(&self) -> [usize; 2] {
+        [self.inputs / self.groups, self.outputs / self.groups]
+    }
+
+    /// Whether each channel is convolved on its own, by a kernel made for that.
+    pub fn is_depthwise(&self) -> bool {
+        self.group() == [1, 1] && self.groups > 1
+    }
+}
