@@ -9,6 +9,7 @@ pub mod pool;
 pub mod reduce;
 mod simd;
 mod strides;
+pub mod transformer;
 mod window;
 
 pub use isa::{InstructionSet, Isa, IsaError};

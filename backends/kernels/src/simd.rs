@@ -30,6 +30,22 @@ pub(crate) trait Simd: Copy {
         self.vector(*values.first_chunk().expect("a whole vector"))
     }
 
+    #[inline(always)]
+    fn widen_bytes(self, values: [i8; LANES]) -> Self::F {
+        self.vector(values.map(f32::from))
+    }
+
+    /// The low halves of the bytes, then the high halves.
+    #[inline(always)]
+    fn widen_nibbles(self, values: [u8; LANES]) -> [Self::F; 2] {
+        [self.vector(values.map(|pair| (pair & 15).into())), self.vector(values.map(|pair| (pair >> 4).into()))]
+    }
+
+    #[inline(always)]
+    fn widen_halves(self, values: [half::f16; LANES]) -> Self::F {
+        self.vector(values.map(f32::from))
+    }
+
     /// `a * b + c` on single floats, fused where that is fast.
     fn mul_add(self, a: f32, b: f32, c: f32) -> f32;
 

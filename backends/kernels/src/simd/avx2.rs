@@ -48,6 +48,28 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn widen_bytes(self, values: [i8; LANES]) -> Register {
+        // SAFETY: `self` proves AVX2.
+        Register(unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytemuck::cast(values)))) })
+    }
+
+    #[inline(always)]
+    fn widen_nibbles(self, values: [u8; LANES]) -> [Register; 2] {
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let pairs = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytemuck::cast(values)));
+            let (low, high) = (_mm256_and_si256(pairs, _mm256_set1_epi32(15)), _mm256_srli_epi32::<4>(pairs));
+            [Register(_mm256_cvtepi32_ps(low)), Register(_mm256_cvtepi32_ps(high))]
+        }
+    }
+
+    #[inline(always)]
+    fn widen_halves(self, values: [half::f16; LANES]) -> Register {
+        // SAFETY: `self` proves F16C.
+        Register(unsafe { _mm256_cvtph_ps(bytemuck::cast(values)) })
+    }
+
+    #[inline(always)]
     fn mul_add(self, a: f32, b: f32, c: f32) -> f32 {
         a.mul_add(b, c)
     }

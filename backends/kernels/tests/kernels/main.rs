@@ -2,3 +2,4 @@
 
 mod float;
 mod pool;
+mod transformer;

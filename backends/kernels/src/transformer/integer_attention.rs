@@ -1,0 +1,131 @@
+//! Masked attention in integers.
+
+use bytemuck::Pod;
+
+use super::{AttentionShape, Exponential, Mask, MaskValues};
+use crate::pool::{Pool, Scratch, Tile};
+use crate::simd::{Simd, dispatch, round_small};
+use crate::{Decoder, Encoder, Isa};
+
+/// Exact scores, a softmax by table, and an exact weighted sum, which alone is requantized.
+#[derive(Clone, Debug)]
+pub struct IntegerAttention {
+    /// The sizes.
+    pub shape: AttentionShape,
+    /// These read the codes of queries, keys and values, with a scale of 1.
+    pub inputs: [Decoder; 3],
+    /// Turns scores into shares.
+    pub exponential: Exponential,
+    /// Requantizes the weighted sum.
+    pub output: Encoder,
+}
+
+/// A code less its zero point.
+trait Centred: Pod {
+    fn new(value: i32) -> Self;
+    fn dot(left: &[Self], right: &[Self]) -> i64;
+}
+
+/// For 8-bit codes, where the sums fit 32 bits and the loop becomes `vpmaddwd`.
+impl Centred for i16 {
+    #[inline(always)]
+    fn new(value: i32) -> Self {
+        value as i16
+    }
+
+    #[inline(always)]
+    fn dot(left: &[i16], right: &[i16]) -> i64 {
+        let mut sum = 0_i32;
+        for (&a, &b) in left.iter().zip(right) {
+            sum = sum.wrapping_add(i32::from(a) * i32::from(b));
+        }
+        sum.into()
+    }
+}
+
+impl Centred for i32 {
+    #[inline(always)]
+    fn new(value: i32) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    fn dot(left: &[i32], right: &[i32]) -> i64 {
+        let mut sum = 0_i64;
+        for (&a, &b) in left.iter().zip(right) {
+            sum = sum.wrapping_add(i64::from(a) * i64::from(b));
+        }
+        sum
+    }
+}
+
+impl IntegerAttention {
+    /// The operands are the queries, the keys and the values. A mask must be [`MaskValues::Keep`], and shuts keys out
+    /// wholly; a query with no key left gives zeros.
+    pub fn run(&self, isa: Isa, operands: [&[u8]; 3], mask: Option<Mask<'_>>, out: &mut [u8], pool: &mut Pool) {
+        assert!(mask.is_none_or(|mask| matches!(mask.values, MaskValues::Keep(..))));
+        let narrow = self.inputs.iter().all(|input| input.storage.size() == 1) && self.shape.depth < 1 << 15;
+        self.shape.for_each_head(out, self.output.storage.size(), pool, |sequence, head, tile, scratch| {
+            if narrow {
+                dispatch!(isa, attend::<i16>(self, operands, mask, [sequence, head], tile, scratch));
+            } else {
+                dispatch!(isa, attend::<i32>(self, operands, mask, [sequence, head], tile, scratch));
+            }
+        });
+    }
+}
+
+#[inline(always)]
+fn attend<S: Simd, T: Centred>(
+    simd: S,
+    job: &IntegerAttention,
+    operands: [&[u8]; 3],
+    mask: Option<Mask<'_>>,
+    [sequence, head]: [usize; 2],
+    mut out: Tile<'_, u8>,
+    scratch: &mut Scratch,
+) {
+    let AttentionShape { keys, heads, depth, value_depth, .. } = job.shape;
+    let (starts, widest) = (job.shape.starts(sequence, head), depth.max(value_depth));
+    let bytes = 2 * Scratch::bytes_for::<T>(keys * widest) + 5 * Scratch::bytes_for::<i64>(keys.max(widest));
+    let mut room = scratch.carve(bytes);
+    let (key_rows, value_columns) = (room.take::<T>(keys * depth), room.take::<T>(keys * value_depth));
+    let (floats, query, scores) = (room.take::<f32>(widest), room.take::<T>(depth), room.take::<i64>(keys));
+    let (shares, weights) = (room.take::<i32>(keys), room.take::<T>(keys));
+    let mut read = |operand: usize, position: usize, width: usize, out: &mut [T], step: usize| {
+        let start = starts[operand] + position * heads * width;
+        for (at, &value) in
+            job.inputs[operand].decode(operands[operand], start, &mut floats[..width]).iter().enumerate()
+        {
+            out[at * step] = T::new(round_small(value));
+        }
+    };
+    for position in 0..keys {
+        read(1, position, depth, &mut key_rows[position * depth..], 1);
+        read(2, position, value_depth, &mut value_columns[position..], keys);
+    }
+
+    for row in out.rows() {
+        let codes = job.inputs[0].decode(operands[0], starts[0] + row * heads * depth, &mut floats[..depth]);
+        for (out, &code) in query.iter_mut().zip(codes) {
+            *out = T::new(round_small(code));
+        }
+        let keep = match mask {
+            Some(mask @ Mask { values: MaskValues::Keep(keep, _), .. }) => {
+                &keep[mask.span([sequence, head, row], keys)]
+            }
+            _ => &[1],
+        };
+        for ((score, key), &keep) in scores.iter_mut().zip(key_rows.chunks_exact(depth)).zip(keep.iter().cycle()) {
+            *score = if keep == 0 { Exponential::MASKED } else { T::dot(query, key) };
+        }
+        job.exponential.shares(scores, shares);
+        for (weight, &share) in weights.iter_mut().zip(&*shares) {
+            *weight = T::new(share);
+        }
+        for (sum, values) in floats.iter_mut().zip(value_columns.chunks_exact(keys)) {
+            *sum = T::dot(weights, values) as f32;
+        }
+        job.output.encode(simd, &floats[..value_depth], out.row(row));
+    }
+}

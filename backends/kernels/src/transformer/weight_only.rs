@@ -1,0 +1,204 @@
+//! Float rows times weights that stay compressed in memory, and are unpacked a cache-sized piece at a time.
+
+use half::f16;
+
+use super::tile::{Line, PANEL, accumulate, halves};
+use crate::Isa;
+use crate::float::Finish;
+use crate::pool::{Pool, Tile};
+use crate::simd::{Floats, LANES, Simd, clamp, dispatch};
+
+/// The lines of a panel that are unpacked at once: 16 KiB.
+const PIECE: usize = 256;
+
+/// The rows that share one unpacking.
+const BAND: usize = 96;
+
+/// Quantized weights to pack, as `[columns][depth]`.
+#[derive(Clone, Copy)]
+pub struct BlockCodes<'a> {
+    /// The code at `(column, index along the depth)`, from −128 to 127.
+    pub code: &'a dyn Fn(usize, usize) -> i8,
+    /// How many weights along the depth share a grid.
+    pub block: usize,
+    /// The scale and zero point at `(column, block)`.
+    pub grid: &'a dyn Fn(usize, usize) -> (f32, i32),
+}
+
+/// A `depth × columns` matrix of weights, in panels of 16 columns.
+#[derive(Clone, Debug)]
+pub struct CompressedWeights {
+    depth: usize,
+    columns: usize,
+    lines: Lines,
+    block: usize,
+    /// For each panel and block, the factor and the offset that turn a code into its weight.
+    grids: Vec<[Line; 2]>,
+}
+
+#[derive(Clone, Debug)]
+enum Lines {
+    Halves(Vec<[f16; PANEL]>),
+    Bytes(Vec<[i8; PANEL]>),
+    /// Each code plus 8. The first eight columns are the low halves of the bytes.
+    Nibbles(Vec<[u8; LANES]>),
+}
+
+/// For each panel, `len` lines of `value(column, index)`, with the default past the last column.
+fn panels<T: Default>(columns: usize, len: usize, value: impl Fn(usize, usize) -> T) -> Vec<[T; PANEL]> {
+    let line = |at: usize| {
+        let first = at / len * PANEL;
+        std::array::from_fn(|lane| if first + lane < columns { value(first + lane, at % len) } else { T::default() })
+    };
+    (0..columns.div_ceil(PANEL) * len).map(line).collect()
+}
+
+impl CompressedWeights {
+    /// Packs half-size floats, given by `(column, index along the depth)`.
+    pub fn halves([depth, columns]: [usize; 2], weight: &dyn Fn(usize, usize) -> f16) -> Self {
+        let grids = vec![[[1.0; PANEL], [0.0; PANEL]]; columns.div_ceil(PANEL)];
+        Self { depth, columns, lines: Lines::Halves(panels(columns, depth, weight)), block: depth.max(1), grids }
+    }
+
+    /// Packs integers, two to a byte if all lie from −8 to 7.
+    pub fn codes([depth, columns]: [usize; 2], codes: BlockCodes<'_>) -> Self {
+        let bytes = panels(columns, depth, codes.code);
+        let small = bytes.as_flattened().iter().all(|code| (-8..8).contains(code));
+        let (lines, excess) = if small {
+            let pair = |line: &[i8; PANEL], lane: usize| (line[lane] + 8) as u8 | ((line[lane + LANES] + 8) as u8) << 4;
+            (Lines::Nibbles(bytes.iter().map(|line| std::array::from_fn(|lane| pair(line, lane))).collect()), 8)
+        } else {
+            (Lines::Bytes(bytes), 0)
+        };
+        let grids = panels(columns, depth.div_ceil(codes.block), codes.grid);
+        let line = |grids: &[(f32, i32); PANEL]| {
+            [grids.map(|(scale, _)| scale), grids.map(|(scale, zero)| -scale * (zero + excess) as f32)]
+        };
+        Self { depth, columns, lines, block: codes.block, grids: grids.iter().map(line).collect() }
+    }
+
+    /// Multiplies the rows of `left` by these weights.
+    pub fn multiply(&self, isa: Isa, left: &[f32], finish: Finish<'_>, out: &mut [f32], pool: &mut Pool) {
+        if out.is_empty() {
+            return;
+        }
+        let rows = out.len() / self.columns;
+        let tasks = pool.tasks_for((rows + 3) * self.columns * self.depth / 40);
+        let size = [rows.div_ceil(rows.div_ceil(BAND)), self.columns.div_ceil(tasks).next_multiple_of(PANEL)];
+        pool.tiles(out, self.columns, size, |tile, scratch| {
+            dispatch!(isa, multiply_tile(self, left, finish, tile, scratch.slice(PIECE + BAND)));
+        });
+    }
+
+    /// Hands `sink` the lines of a panel from `start` to `end`, as floats.
+    #[inline(always)]
+    fn unpack<S: Simd>(&self, simd: S, panel: usize, [mut start, end]: [usize; 2], sink: &mut impl Sink<S>) {
+        while start < end {
+            let block = start / self.block;
+            let stop = end.min((block + 1) * self.block);
+            let [factors, offsets] = &self.grids[panel * self.depth.div_ceil(self.block) + block];
+            let ([low_factor, high_factor], [low_offset, high_offset]) = (halves(simd, factors), halves(simd, offsets));
+            let span = panel * self.depth + start..panel * self.depth + stop;
+            macro_rules! each_line {
+                ($lines:ident, $line:ident => $codes:expr) => {
+                    for (at, $line) in (start..).zip(&$lines[span]) {
+                        let [low, high]: [S::F; 2] = $codes;
+                        sink.take(
+                            simd,
+                            at,
+                            [low.mul_add(low_factor, low_offset), high.mul_add(high_factor, high_offset)],
+                        );
+                    }
+                };
+            }
+            match &self.lines {
+                Lines::Halves(lines) => each_line!(lines, line => {
+                    let [low, high]: [[f16; LANES]; 2] = bytemuck::cast(*line);
+                    [simd.widen_halves(low), simd.widen_halves(high)]
+                }),
+                Lines::Bytes(lines) => each_line!(lines, line => {
+                    let [low, high]: [[i8; LANES]; 2] = bytemuck::cast(*line);
+                    [simd.widen_bytes(low), simd.widen_bytes(high)]
+                }),
+                Lines::Nibbles(lines) => each_line!(lines, line => simd.widen_nibbles(*line)),
+            }
+            start = stop;
+        }
+    }
+}
+
+/// Where unpacked lines go.
+trait Sink<S: Simd> {
+    fn take(&mut self, simd: S, at: usize, line: [S::F; 2]);
+}
+
+/// Keeps a piece of a panel for many rows.
+struct Piece<'a>(&'a mut [Line]);
+
+impl<S: Simd> Sink<S> for Piece<'_> {
+    #[inline(always)]
+    fn take(&mut self, _: S, at: usize, [low, high]: [S::F; 2]) {
+        low.store(&mut self.0[at % PIECE]);
+        high.store(&mut self.0[at % PIECE][LANES..]);
+    }
+}
+
+/// Multiplies a single row as the lines come.
+struct Dot<'a, F> {
+    row: &'a [f32],
+    /// Two sets of sums take turns, so that neither waits on its last addition.
+    sums: [[F; 2]; 2],
+}
+
+impl<S: Simd> Sink<S> for Dot<'_, S::F> {
+    #[inline(always)]
+    fn take(&mut self, simd: S, at: usize, [low, high]: [S::F; 2]) {
+        let (value, [next, waiting]) = (simd.splat(self.row[at]), self.sums);
+        self.sums = [waiting, [value.mul_add(low, next[0]), value.mul_add(high, next[1])]];
+    }
+}
+
+#[inline(always)]
+fn multiply_tile<S: Simd>(
+    simd: S,
+    weights: &CompressedWeights,
+    left: &[f32],
+    finish: Finish<'_>,
+    mut out: Tile<'_, f32>,
+    lines: &mut [Line],
+) {
+    let (depth, rows, columns) = (weights.depth, out.rows(), out.columns());
+    let (piece, sums) = lines.split_at_mut(PIECE);
+    let (left, sums) = (&left[rows.start * depth..], &mut sums[..rows.len()]);
+    for column in columns.clone().step_by(PANEL) {
+        let (panel, width) = (column / PANEL, PANEL.min(columns.end - column));
+        let mut bias = [0.0; PANEL];
+        if let Some(all) = finish.bias {
+            bias[..width].copy_from_slice(&all[column..][..width]);
+        }
+        if let [sum] = sums {
+            let mut dot = Dot { row: left, sums: [halves(simd, &bias), [simd.splat(0.0); 2]] };
+            weights.unpack(simd, panel, [0, depth], &mut dot);
+            (dot.sums[0][0] + dot.sums[1][0]).store(sum);
+            (dot.sums[0][1] + dot.sums[1][1]).store(&mut sum[LANES..]);
+        } else {
+            sums.fill(bias);
+            for start in (0..depth).step_by(PIECE) {
+                let len = PIECE.min(depth - start);
+                weights.unpack(simd, panel, [start, start + len], &mut Piece(piece));
+                accumulate(simd, &left[start..], depth, &piece[..len], sums);
+            }
+        }
+        for (row, sums) in rows.clone().zip(&*sums) {
+            let out = &mut out.row(row)[column - columns.start..][..width];
+            for (out, &sum) in out.iter_mut().zip(sums) {
+                *out = clamp(sum, finish.clamp[0], finish.clamp[1]);
+            }
+            if let Some((residual, [low, high])) = finish.residual {
+                for (out, &other) in out.iter_mut().zip(&residual[row * weights.columns + column..]) {
+                    *out = clamp(*out + other, low, high);
+                }
+            }
+        }
+    }
+}
