@@ -1,0 +1,69 @@
+//! The reference interpreter, which defines what every graph computes.
+
+use std::collections::HashMap;
+
+use crate::operator::{Fact, Operand};
+use crate::{Call, ElemType, Error, Graph, Node, NodeId, OpError, Operator, Rounding, Signature, Tensor, Tensors};
+
+/// Runs `graph` on one tensor for each input, and returns its outputs.
+pub fn interpret(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
+    interpret_with(graph, inputs, |_, _| {})
+}
+
+/// Like [`interpret`], and shows each node's results to `observe` as they are computed.
+pub fn interpret_with(
+    graph: &Graph,
+    inputs: &[Tensor],
+    mut observe: impl FnMut(NodeId, &[Tensor]),
+) -> Result<Vec<Tensor>, Error> {
+    graph.check_inputs(inputs)?;
+    let order = graph.live_order();
+    let mut last_reader = HashMap::new();
+    for &id in &order {
+        last_reader.extend(graph[id].present_operands().map(|operand| (operand.node(), Some(id))));
+    }
+    last_reader.extend(graph.outputs().iter().map(|output| (output.value.node(), None)));
+
+    let mut values: HashMap<NodeId, Tensors> =
+        graph.inputs().iter().zip(inputs).map(|(input, tensor)| (input.node(), vec![tensor.clone()])).collect();
+    for id in order {
+        let node = &graph[id];
+        if !values.contains_key(&id) {
+            let operands: Vec<_> =
+                node.operands().iter().map(|slot| slot.map(|v| &values[&v.node()][v.index()])).collect();
+            let results = evaluate_node(node, &operands, graph.rounding())?;
+            values.insert(id, results);
+        }
+        observe(id, &values[&id]);
+        for operand in node.present_operands().filter(|operand| last_reader[&operand.node()] == Some(id)) {
+            values.remove(&operand.node());
+        }
+    }
+    Ok(graph.outputs().iter().map(|output| values[&output.value.node()][output.value.index()].clone()).collect())
+}
+
+/// The results of one node for these operand values.
+pub fn evaluate_node(node: &Node, operands: &[Option<&Tensor>], rounding: Rounding) -> Result<Tensors, Error> {
+    evaluate(node.op(), operands, &node.result_elems(), rounding).map_err(|cause| cause.at(node.name()))
+}
+
+pub(crate) fn evaluate(
+    op: &dyn Operator,
+    operands: &[Option<&Tensor>],
+    declared: &[ElemType],
+    rounding: Rounding,
+) -> Result<Tensors, OpError> {
+    // Inferring again, with every value known, settles the free dimensions and checks what only the values can show.
+    let known: Vec<_> = operands.iter().map(|slot| slot.map(|x| (x.ty(), Fact::Exact(x.clone())))).collect();
+    let typed: Vec<_> =
+        known.iter().map(|slot| slot.as_ref().map(|(ty, fact)| Operand { ty, fact: Some(fact) })).collect();
+    let types = Signature { operands: &typed, declared }.infer(op)?;
+    let results = op.eval(&Call { operands, results: &types, rounding })?;
+    if results.len() != types.len() {
+        return Err(OpError::mismatch("the number of evaluated results", types.len(), results.len()));
+    }
+    match results.iter().zip(&types).find(|(result, ty)| !result.ty().is_compatible(ty)) {
+        Some((result, ty)) => Err(OpError::mismatch("an evaluated result", ty.summary(), result.ty().summary())),
+        None => Ok(results),
+    }
+}

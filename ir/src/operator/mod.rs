@@ -1,0 +1,108 @@
+//! What an operator is: attributes, a type rule, a reference evaluation and a quantization role.
+
+mod attrs;
+mod call;
+mod registry;
+mod signature;
+
+use std::any::Any;
+use std::fmt::Debug;
+
+pub use attrs::{Attr, AttrValue, Attributes, Attrs};
+pub use call::Call;
+pub use registry::Registry;
+pub use signature::{Entry, Signature};
+pub(crate) use signature::{Fact, Operand};
+
+use crate::{Error, Graph, NodeId, OpError, Tensor, TensorType, Values};
+
+/// The types of a node's results.
+pub type Types = Vec<TensorType>;
+/// The values of a node's results.
+pub type Tensors = Vec<Tensor>;
+
+/// How the quantization passes treat an operator.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Role {
+    /// Has an integer form, and its result gets a range of its own.
+    Arithmetic,
+    /// Arithmetic whose result never leaves these bounds.
+    Bounded {
+        /// The lowest result.
+        min: f32,
+        /// The highest result.
+        max: f32,
+    },
+    /// Only picks or moves the values of its one data operand, so it keeps that operand's grid.
+    MovesValues,
+    /// Only picks or moves the values of several data operands, which want one grid.
+    JoinsValues,
+    /// Takes values onto a grid, off it, or from one to another.
+    Converts,
+    /// Has no quantized form: it works on plain floats or integers.
+    Plain,
+}
+
+/// What an operand is to its operator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OperandRole {
+    /// Values that flow through the model.
+    Data,
+    /// Multiplies the first operand. If it is not a constant, it is treated as data.
+    Weight {
+        /// The axis of output channels, along which scales may differ.
+        axis: Option<usize>,
+    },
+    /// Added to sums of products. Its integer form is plain `i32`, in units of the data's scale times the weight's.
+    Bias,
+    /// An index, a shape or a setting, which is never quantized.
+    Index,
+}
+
+/// One kind of node. Given quantized operands, it is the integer form of the same operator.
+pub trait Operator: Attributes + Any + Debug + Send + Sync {
+    /// The name in the text form, in snake case.
+    fn name(&self) -> &'static str;
+
+    /// The result types, or why the operands are wrong.
+    fn infer(&self, signature: &Signature<'_>) -> Result<Types, OpError>;
+
+    /// The reference evaluation. [`infer`](Self::infer) has accepted these very operands.
+    fn eval(&self, call: &Call<'_>) -> Result<Tensors, OpError>;
+
+    /// How the quantization passes treat this operator.
+    fn role(&self) -> Role {
+        Role::Plain
+    }
+
+    /// What the operand at `index`, of type `ty`, is for.
+    fn operand_role(&self, _index: usize, _ty: &TensorType) -> OperandRole {
+        OperandRole::Data
+    }
+
+    /// Whether each result element depends only on the matching elements of the broadcast operands.
+    fn is_elementwise(&self) -> bool {
+        false
+    }
+
+    /// What is known of a small integer result before the model runs, for shape arithmetic on symbolic sizes.
+    fn sketch(&self, _signature: &Signature<'_>) -> Option<Vec<Entry>> {
+        None
+    }
+
+    /// Adds simpler nodes that compute the results of `node`, for a back end or exporter that lacks this operator.
+    ///
+    /// Returns `None` if there is no such form. The caller replaces the node's results with the returned values.
+    fn expand(&self, _graph: &mut Graph, _node: NodeId) -> Result<Option<Values>, Error> {
+        Ok(None)
+    }
+}
+
+impl dyn Operator {
+    /// This operator as a `T`, if it is one.
+    pub fn downcast<T: Operator>(&self) -> Option<&T> {
+        (self as &dyn Any).downcast_ref()
+    }
+}

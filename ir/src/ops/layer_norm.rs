@@ -1,0 +1,64 @@
+//! `layer_norm`.
+
+use crate::{Call, OpError, OperandRole, Operator, Signature, Tensor, TensorType, Tensors, Types, attributes};
+
+/// Normalizes each row of the last axis to mean 0 and variance 1, then scales and shifts it: `x, gamma?, beta?`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct LayerNorm {
+    /// Added to the variance.
+    pub epsilon: f32,
+    /// Whether the mean is left in, which makes it an RMS norm.
+    pub rms: bool,
+}
+
+attributes!(LayerNorm { epsilon, rms });
+
+impl Default for LayerNorm {
+    fn default() -> Self {
+        Self::new(1e-5, false)
+    }
+}
+
+impl LayerNorm {
+    /// A layer norm or, with `rms`, an RMS norm.
+    pub fn new(epsilon: f32, rms: bool) -> Self {
+        Self { epsilon, rms }
+    }
+}
+
+impl Operator for LayerNorm {
+    fn name(&self) -> &'static str {
+        "layer_norm"
+    }
+
+    fn infer(&self, signature: &Signature<'_>) -> Result<Types, OpError> {
+        signature.at_most(3)?;
+        let x = signature.float(0)?;
+        let expected = x.with_shape([x.dim(x.rank().max(1) - 1)?]);
+        match [1, 2].into_iter().filter_map(|index| signature.optional(index)).find(|ty| !ty.is_compatible(&expected)) {
+            Some(parameter) => Err(OpError::mismatch("gamma and beta", expected, parameter.summary())),
+            None => Ok(vec![x.clone()]),
+        }
+    }
+
+    fn eval(&self, call: &Call<'_>) -> Result<Tensors, OpError> {
+        let x = call.operand(0)?;
+        let (mut values, width) = (x.to_f64(), x.shape()[x.rank() - 1].max(1));
+        let [gamma, beta] = [(1, 1.0), (2, 0.0)]
+            .map(|(index, default)| call.optional(index).map_or(vec![default; width], Tensor::to_f64));
+        for row in values.chunks_mut(width) {
+            let mean = if self.rms { 0.0 } else { row.iter().sum::<f64>() / width as f64 };
+            let variance = row.iter().map(|x| (x - mean) * (x - mean)).sum::<f64>() / width as f64;
+            let deviation = (variance + f64::from(self.epsilon)).sqrt();
+            row.iter_mut()
+                .zip(gamma.iter().zip(&beta))
+                .for_each(|(x, (gamma, beta))| *x = (*x - mean) / deviation * gamma + beta);
+        }
+        call.result(&values)
+    }
+
+    fn operand_role(&self, index: usize, _: &TensorType) -> OperandRole {
+        if index == 0 { OperandRole::Data } else { OperandRole::Index }
+    }
+}

@@ -1,0 +1,104 @@
+//! The operators. One file holds one operator's attributes, type rule, reference evaluation and quantization role.
+
+mod avg_pool;
+mod batch_norm;
+mod binary;
+mod cast;
+mod clip;
+mod concat;
+mod constant;
+mod conv;
+mod dequantize;
+mod expand;
+mod fake_quant;
+mod gather;
+mod input;
+mod layer_norm;
+mod matmul;
+mod max_pool;
+mod pad;
+mod products;
+mod quantize;
+mod reduce;
+mod reinterpret;
+mod requantize;
+mod reshape;
+mod select;
+mod shape;
+mod slice;
+mod softmax;
+mod transpose;
+mod unary;
+mod window;
+
+pub use avg_pool::AvgPool;
+pub use batch_norm::BatchNorm;
+pub use binary::{Binary, BinaryKind};
+pub use cast::Cast;
+pub use clip::Clip;
+pub use concat::Concat;
+pub use constant::Constant;
+pub use conv::Conv;
+pub use dequantize::Dequantize;
+pub use expand::Expand;
+pub use fake_quant::FakeQuant;
+pub use gather::Gather;
+pub use input::Input;
+pub use layer_norm::LayerNorm;
+pub use matmul::MatMul;
+pub use max_pool::MaxPool;
+pub use pad::{Pad, PadMode};
+pub use quantize::Quantize;
+pub use reduce::{Reduce, ReduceKind};
+pub use reinterpret::Reinterpret;
+pub use requantize::Requantize;
+pub use reshape::{Extent, Reshape};
+pub use select::Where;
+pub use shape::ShapeOf;
+pub use slice::Slice;
+pub use softmax::Softmax;
+pub use transpose::Transpose;
+pub use unary::{Unary, UnaryKind};
+pub use window::{Geometry, Padding, Window};
+
+use crate::Registry;
+
+/// Inputs and constants have syntax of their own, so they are not here.
+pub(crate) fn register(registry: &mut Registry) {
+    registry.register(AvgPool::default());
+    registry.register(BatchNorm::default());
+    registry.register(Cast);
+    registry.register(Clip::RELU);
+    registry.register(Clip::default());
+    registry.register(Concat::default());
+    registry.register(Conv::default());
+    registry.register(Dequantize);
+    registry.register(Expand);
+    registry.register(FakeQuant::default());
+    registry.register(Gather::default());
+    registry.register(LayerNorm::default());
+    registry.register(MatMul::default());
+    registry.register(MaxPool::default());
+    registry.register(Pad::default());
+    registry.register(Quantize);
+    registry.register(Reduce::default());
+    registry.register(Reinterpret);
+    registry.register(Requantize);
+    registry.register(Reshape::default());
+    registry.register(ShapeOf);
+    registry.register(Slice::default());
+    registry.register(Softmax::default());
+    registry.register(Transpose::default());
+    registry.register(Where);
+    for &kind in BinaryKind::ALL {
+        registry.register(Binary::new(kind));
+    }
+    for &kind in UnaryKind::ALL {
+        registry.register(Unary::new(kind));
+    }
+}
+
+/// A shape as the counts before, along and after `axis`.
+fn split_at_axis(shape: &[usize], axis: usize) -> [usize; 3] {
+    [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
+}

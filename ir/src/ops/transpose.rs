@@ -1,0 +1,55 @@
+//! `transpose`.
+
+use crate::{Call, Entry, OpError, Operator, Role, Signature, Tensors, Types, attributes};
+
+/// Reorders axes.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Transpose {
+    /// The result's axis `i` is the operand's axis `perm[i]`.
+    pub perm: Vec<usize>,
+}
+
+attributes!(Transpose { perm });
+
+impl Transpose {
+    /// A transpose by `perm`.
+    pub fn new(perm: impl Into<Vec<usize>>) -> Self {
+        Self { perm: perm.into() }
+    }
+
+    /// The transpose that moves axis 1 of `rank` axes to the end, as from NCHW to NHWC.
+    pub fn channels_last(rank: usize) -> Self {
+        Self { perm: (0..rank).filter(|&axis| axis != 1).chain((rank > 1).then_some(1)).collect() }
+    }
+
+    /// The transpose that undoes this one.
+    pub fn inverse(&self) -> Self {
+        let mut perm: Vec<_> = (0..self.perm.len()).collect();
+        perm.sort_by_key(|&axis| self.perm[axis]);
+        Self { perm }
+    }
+}
+
+impl Operator for Transpose {
+    fn name(&self) -> &'static str {
+        "transpose"
+    }
+
+    fn infer(&self, signature: &Signature<'_>) -> Result<Types, OpError> {
+        let [x] = signature.exactly()?;
+        Ok(vec![x.transposed(&self.perm)?])
+    }
+
+    fn eval(&self, call: &Call<'_>) -> Result<Tensors, OpError> {
+        Ok(vec![call.operand(0)?.transposed(&self.perm)?])
+    }
+
+    fn role(&self) -> Role {
+        Role::MovesValues
+    }
+
+    fn sketch(&self, signature: &Signature<'_>) -> Option<Vec<Entry>> {
+        signature.moved_entries(self)
+    }
+}
