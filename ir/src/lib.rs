@@ -21,6 +21,7 @@ mod operator;
 pub mod ops;
 pub mod settings;
 mod tensor;
+pub mod testing;
 pub mod text;
 mod types;
 
