@@ -13,9 +13,9 @@ mod tile;
 mod weight_only;
 
 pub use attention::{Attention, AttentionShape, Mask, MaskValues};
-pub use integer_attention::IntegerAttention;
+pub use integer_attention::{Exponential, IntegerAttention};
 pub use integer_norm::IntegerNorm;
-pub use integer_softmax::{Exponential, IntegerSoftmax};
+pub use integer_softmax::IntegerSoftmax;
 pub use norm::Norm;
 pub use quantize_rows::{Producer, QuantizeRows, QuantizedRows};
 pub use softmax::Softmax;

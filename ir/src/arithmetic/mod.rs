@@ -3,11 +3,15 @@
 //! Every formula is integers, tables and single IEEE operations in a stated order, so it gives the same bits anywhere.
 
 mod add;
+mod exponential;
 mod multiplier;
+mod normalizer;
 mod store;
 
 pub use add::Adder;
+pub use exponential::Exponential;
 pub use multiplier::{Multiplier, Rounding};
+pub use normalizer::Normalizer;
 pub use store::{Bounds, Store};
 
 use crate::{Grid, Storage};

@@ -1,8 +1,13 @@
 //! `layer_norm`.
 
-use crate::{Call, OpError, OperandRole, Operator, Signature, Tensor, TensorType, Tensors, Types, attributes};
+use crate::arithmetic::Normalizer;
+use crate::{
+    Call, DType, OpError, OperandRole, Operator, Role, Signature, Tensor, TensorType, Tensors, Types, attributes,
+};
 
 /// Normalizes each row of the last axis to mean 0 and variance 1, then scales and shifts it: `x, gamma?, beta?`.
+///
+/// In the integer form, gamma and beta stay `f32` settings, from which a [`Normalizer`] derives its integers.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LayerNorm {
@@ -34,17 +39,24 @@ impl Operator for LayerNorm {
 
     fn infer(&self, signature: &Signature<'_>) -> Result<Types, OpError> {
         signature.at_most(3)?;
-        let x = signature.float(0)?;
-        let expected = x.with_shape([x.dim(x.rank().max(1) - 1)?]);
+        let x = signature.ty(0)?;
+        let dtype = if x.elem.is_quantized() { DType::F32 } else { signature.float(0)?.elem.dtype() };
+        let expected = TensorType::new(dtype, [x.dim(x.rank().max(1) - 1)?]);
         match [1, 2].into_iter().filter_map(|index| signature.optional(index)).find(|ty| !ty.is_compatible(&expected)) {
             Some(parameter) => Err(OpError::mismatch("gamma and beta", expected, parameter.summary())),
-            None => Ok(vec![x.clone()]),
+            None => Ok(vec![x.with_elem(signature.computed_elem(&[0])?)]),
         }
     }
 
     fn eval(&self, call: &Call<'_>) -> Result<Tensors, OpError> {
         let x = call.operand(0)?;
-        let (mut values, width) = (x.to_f64(), x.shape()[x.rank() - 1].max(1));
+        let (mut values, width) = (x.centered(), x.shape()[x.rank() - 1].max(1));
+        if let Some(grid) = x.elem().grid() {
+            let parameters = [call.optional(1), call.optional(2)];
+            let normalizer = Normalizer::new(self, grid, width, parameters, call.elem(), call.rounding())?;
+            values.chunks_mut(width).for_each(|row| normalizer.apply(row));
+            return Ok(vec![normalizer.store.finish(x.shape(), &values)?]);
+        }
         let [gamma, beta] = [(1, 1.0), (2, 0.0)]
             .map(|(index, default)| call.optional(index).map_or(vec![default; width], Tensor::to_f64));
         for row in values.chunks_mut(width) {
@@ -56,6 +68,10 @@ impl Operator for LayerNorm {
                 .for_each(|(x, (gamma, beta))| *x = (*x - mean) / deviation * gamma + beta);
         }
         call.result(&values)
+    }
+
+    fn role(&self) -> Role {
+        Role::Arithmetic
     }
 
     fn operand_role(&self, index: usize, _: &TensorType) -> OperandRole {

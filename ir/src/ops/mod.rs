@@ -1,5 +1,6 @@
 //! The operators. One file holds one operator's attributes, type rule, reference evaluation and quantization role.
 
+mod attention;
 mod avg_pool;
 mod batch_norm;
 mod binary;
@@ -9,6 +10,7 @@ mod concat;
 mod constant;
 mod conv;
 mod dequantize;
+mod dynamic_matmul;
 mod expand;
 mod fake_quant;
 mod gather;
@@ -19,6 +21,7 @@ mod max_pool;
 mod pad;
 mod products;
 mod quantize;
+mod quantize_rows;
 mod reduce;
 mod reinterpret;
 mod requantize;
@@ -31,6 +34,7 @@ mod transpose;
 mod unary;
 mod window;
 
+pub use attention::Attention;
 pub use avg_pool::AvgPool;
 pub use batch_norm::BatchNorm;
 pub use binary::{Binary, BinaryKind};
@@ -40,6 +44,7 @@ pub use concat::Concat;
 pub use constant::Constant;
 pub use conv::Conv;
 pub use dequantize::Dequantize;
+pub use dynamic_matmul::DynamicMatMul;
 pub use expand::Expand;
 pub use fake_quant::FakeQuant;
 pub use gather::Gather;
@@ -49,6 +54,7 @@ pub use matmul::MatMul;
 pub use max_pool::MaxPool;
 pub use pad::{Pad, PadMode};
 pub use quantize::Quantize;
+pub use quantize_rows::QuantizeRows;
 pub use reduce::{Reduce, ReduceKind};
 pub use reinterpret::Reinterpret;
 pub use requantize::Requantize;
@@ -65,6 +71,7 @@ use crate::Registry;
 
 /// Inputs and constants have syntax of their own, so they are not here.
 pub(crate) fn register(registry: &mut Registry) {
+    registry.register(Attention::default());
     registry.register(AvgPool::default());
     registry.register(BatchNorm::default());
     registry.register(Cast);
@@ -73,6 +80,7 @@ pub(crate) fn register(registry: &mut Registry) {
     registry.register(Concat::default());
     registry.register(Conv::default());
     registry.register(Dequantize);
+    registry.register(DynamicMatMul);
     registry.register(Expand);
     registry.register(FakeQuant::default());
     registry.register(Gather::default());
@@ -81,6 +89,7 @@ pub(crate) fn register(registry: &mut Registry) {
     registry.register(MaxPool::default());
     registry.register(Pad::default());
     registry.register(Quantize);
+    registry.register(QuantizeRows);
     registry.register(Reduce::default());
     registry.register(Reinterpret);
     registry.register(Requantize);

@@ -2,10 +2,45 @@
 
 use bytemuck::Pod;
 
-use super::{AttentionShape, Exponential, Mask, MaskValues};
+use super::{AttentionShape, Mask, MaskValues};
 use crate::pool::{Pool, Scratch, Tile};
 use crate::simd::{Simd, dispatch, round_small};
 use crate::{Decoder, Encoder, Isa};
+
+/// The exponential function on integer scores, as a table.
+#[derive(Clone, Debug)]
+pub struct Exponential {
+    /// Falls from its first entry, which stands for 1, to its last, which is 0.
+    pub table: Vec<i16>,
+    /// The entries to one step of a score, with 40 bits after the point.
+    pub multiplier: i64,
+    /// A distance below the best score at which the table has ended.
+    pub reach: i64,
+}
+
+impl Exponential {
+    /// The score of a key that is masked out.
+    const MASKED: i64 = i64::MIN;
+
+    /// Writes the softmax of `scores`, on a scale where the table's first entry is 1.
+    #[inline(always)]
+    fn shares(&self, scores: &[i64], out: &mut [i32]) {
+        let (top, last) = (scores.iter().copied().max().unwrap_or(Self::MASKED), self.table.len() - 1);
+        if top == Self::MASKED {
+            return out.fill(0);
+        }
+        let mut total = 0;
+        for (out, &score) in out.iter_mut().zip(scores) {
+            let index = (top.saturating_sub(score).min(self.reach) * self.multiplier + (1 << 39)) >> 40;
+            *out = self.table[last.min(index as usize)].into();
+            total += i64::from(*out);
+        }
+        let inverse = ((i64::from(self.table[0]) << 30) / total) as i32;
+        for out in out {
+            *out = ((i64::from(*out) * i64::from(inverse) + (1 << 29)) >> 30) as i32;
+        }
+    }
+}
 
 /// Exact scores, a softmax by table, and an exact weighted sum, which alone is requantized.
 #[derive(Clone, Debug)]
