@@ -2,6 +2,7 @@
 
 pub mod elementwise;
 pub mod float;
+pub mod int;
 mod isa;
 pub mod movement;
 mod numbers;

@@ -1,5 +1,6 @@
 //! The kernels against plain loops.
 
 mod float;
+mod int;
 mod pool;
 mod transformer;

@@ -1,0 +1,220 @@
+//! Any convolution as a matrix product: gather a block of rows, multiply it by each panel, store.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use super::dot::{Form, Kernel};
+use super::gather::Gather;
+use super::panels::{Panels, Rows};
+use super::split::{Split, pieces};
+use super::store::{Block, Sink};
+use super::{Codes, Filter, SizeClass};
+use crate::pool::{Pool, Scratch};
+use crate::{Isa, Window};
+
+/// The columns that are stored together: a cache line of results.
+const BLOCK_COLUMNS: usize = 64;
+/// Up to this many columns, whole rows are stored together.
+const WHOLE_ROW: usize = 160;
+/// The sums of a block fill half of a small first-level cache.
+const BLOCK_SUMS: usize = 4096;
+
+pub(super) struct Direct {
+    panels: Panels,
+    gather: Gather,
+    blocks: Vec<Columns>,
+    /// The most sums in a row of any block.
+    block_width: usize,
+    row_nanos: f32,
+    wide: Option<Wide>,
+}
+
+/// Neighbouring output channels of one group.
+struct Columns {
+    group: usize,
+    outputs: Range<usize>,
+    panels: Range<usize>,
+}
+
+/// For sums that may not fit an `i32`: they are taken in parts that do, and added in `i64`.
+struct Wide {
+    part: usize,
+    starts: Vec<i64>,
+}
+
+impl Direct {
+    /// `narrow` says that every result fits an `i32`.
+    pub fn new(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeClass, narrow: bool) -> Option<Self> {
+        let (depth, group_outputs) = (filter.depth(), filter.outputs / filter.groups);
+        let (kernel, row_nanos) = choose(isa, filter, codes, class, narrow);
+        let mut panels = Panels::new(kernel, depth, filter.groups * group_outputs.next_multiple_of(kernel.lanes));
+        let gather = Gather::new(isa, codes, kernel.form, filter.inputs, filter.groups, panels.depth());
+        let start = |output: usize| filter.start(output, gather.zero());
+
+        let wide = if narrow {
+            None
+        } else {
+            let [least, greatest] = filter.extremes().map(|weight| usize::from(weight.unsigned_abs()));
+            let greatest_code = if codes.storage.size() == 1 { 255 } else { 1 << 15 };
+            let part = i32::MAX as usize / (greatest_code * least.max(greatest).max(1)) / kernel.step * kernel.step;
+            Some((part > 0).then(|| Wide { part, starts: (0..filter.outputs).map(start).collect() })?)
+        };
+
+        let whole_rows = class != SizeClass::FewRows && group_outputs <= WHOLE_ROW;
+        let block_columns = if whole_rows { group_outputs } else { BLOCK_COLUMNS.min(group_outputs) };
+        let mut blocks = Vec::new();
+        for group in 0..filter.groups {
+            for outputs in runs(group * group_outputs..(group + 1) * group_outputs, block_columns) {
+                let first_panel = panels.len();
+                for outputs in runs(outputs.clone(), kernel.width()) {
+                    let start = |column: usize| if narrow { start(outputs.start + column) as i32 } else { 0 };
+                    panels.push(&filter.weights[outputs.start * depth..outputs.end * depth], start);
+                }
+                blocks.push(Columns { group, outputs, panels: first_panel..panels.len() });
+            }
+        }
+        Some(Self {
+            panels,
+            gather,
+            blocks,
+            block_width: block_columns.next_multiple_of(kernel.lanes),
+            row_nanos,
+            wide,
+        })
+    }
+
+    pub fn name(&self) -> String {
+        let remainder = if self.panels.has_remainder() { " + remainder" } else { "" };
+        format!("{}{remainder}{}", self.panels.kernel().name, if self.wide.is_some() { " in parts" } else { "" })
+    }
+
+    pub fn run(&self, window: &Window, x: &[u8], sink: Sink<'_>, pool: &mut Pool) {
+        let rows = window.output_pixels();
+        let nanos = (rows as f32 * self.row_nanos) as usize + self.panels.bytes() / 32;
+        let split = Split::new(pool, nanos, rows, self.panels.kernel().rows, self.blocks.len());
+        pool.run(split.tasks(), &|task, scratch| {
+            let (rows, blocks) = split.task(task);
+            // SAFETY: no two tasks share a row's block.
+            unsafe { self.work(window, x, rows, &self.blocks[blocks], &sink, scratch) }
+        });
+    }
+
+    /// How many rows to gather at a time.
+    fn block_rows(&self, window: &Window) -> usize {
+        // Small weights are cheap to read again, so the rows may as well stay in the first-level cache.
+        let room = if self.panels.bytes() <= 48 << 10 { 12 << 10 } else { 256 << 10 };
+        let rows = (room / self.gather.stride(window)).max(16).min(BLOCK_SUMS / self.block_width);
+        rows.next_multiple_of(self.panels.kernel().rows)
+    }
+
+    /// # Safety
+    /// Nothing else may use these blocks of these rows of `sink` meanwhile.
+    unsafe fn work(
+        &self,
+        window: &Window,
+        x: &[u8],
+        rows: Range<usize>,
+        blocks: &[Columns],
+        sink: &Sink<'_>,
+        scratch: &mut Scratch,
+    ) {
+        let (kernel, most) = (self.panels.kernel(), self.block_rows(window));
+        let (buffer_len, sums_len) = (self.gather.buffer_len(window, most), most * self.block_width);
+        let totals_len = if self.wide.is_some() { sums_len } else { 0 };
+        let mut carver = scratch.carve(
+            Scratch::bytes_for::<u8>(buffer_len)
+                + Scratch::bytes_for::<i32>(most + 3)
+                + Scratch::bytes_for::<i32>(sums_len)
+                + Scratch::bytes_for::<i64>(totals_len),
+        );
+        let (buffer, terms) = (carver.take(buffer_len), carver.take(most + 3));
+        let (sums, totals) = (carver.take::<i32>(sums_len), carver.take(totals_len));
+
+        for rows in pieces(rows, kernel.rows, most) {
+            for blocks in blocks.chunk_by(|a, b| a.group == b.group) {
+                let bytes = self.gather.rows(window, x, rows.clone(), blocks[0].group, buffer);
+                let x = self.panels.row_terms(bytes, self.gather.stride(window), rows.len(), terms);
+                for block in blocks {
+                    let stride = block.outputs.len().next_multiple_of(kernel.lanes);
+                    let place = Block { rows: rows.clone(), columns: block.outputs.clone(), stride };
+                    if let Some(wide) = &self.wide {
+                        self.multiply_in_parts(wide, block, &x, stride, sums, totals);
+                        // SAFETY: the caller owns this block.
+                        unsafe { sink.write_wide(&place, totals) };
+                        continue;
+                    }
+                    for (index, panel) in block.panels.clone().enumerate() {
+                        self.panels.multiply(panel, &x, &mut sums[index * kernel.width()..], stride);
+                    }
+                    // SAFETY: the caller owns this block.
+                    unsafe { sink.write(place, sums) };
+                }
+            }
+        }
+    }
+
+    fn multiply_in_parts(
+        &self,
+        wide: &Wide,
+        block: &Columns,
+        x: &Rows<'_>,
+        stride: usize,
+        sums: &mut [i32],
+        totals: &mut [i64],
+    ) {
+        let totals = &mut totals[..x.count * stride];
+        for row in totals.chunks_exact_mut(stride) {
+            row[..block.outputs.len()].copy_from_slice(&wide.starts[block.outputs.clone()]);
+        }
+        for part in runs(0..self.panels.depth(), wide.part) {
+            for (index, panel) in block.panels.clone().enumerate() {
+                self.panels.multiply_part(
+                    panel,
+                    part.clone(),
+                    x,
+                    &mut sums[index * self.panels.kernel().width()..],
+                    stride,
+                );
+            }
+            for (total, &sum) in totals.iter_mut().zip(&*sums) {
+                *total = total.wrapping_add(sum.into());
+            }
+        }
+    }
+}
+
+/// `range` in runs of `len`; the last may be shorter.
+fn runs(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
+}
+
+/// The fastest kernel that is exact for these operands, and the nanoseconds that it takes for a row.
+fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeClass, narrow: bool) -> (&'static Kernel, f32) {
+    /// Extras, weights, gathered bytes and results in a nanosecond.
+    const EXTRA_RATE: f32 = 2.4;
+    const MEMORY_RATE: f32 = 16.0;
+    const GATHER_RATE: f32 = 64.0;
+    const STORE_RATE: f32 = 14.0;
+
+    let (depth, columns) = (filter.depth(), filter.outputs / filter.groups);
+    let [least, greatest] = filter.extremes();
+    let byte_codes = codes.storage.size() == 1;
+    let is_exact = |kernel: &&Kernel| {
+        (kernel.weight_size == 2 || (least >= -128 && greatest <= 127))
+            && (kernel.form == Form::Words || byte_codes)
+            && (kernel.limit.is_none() || narrow)
+            && (kernel.row_terms.is_none() || (narrow && byte_codes && greatest <= i16::MAX - 255))
+    };
+    let timed = Kernel::all(isa).iter().filter(is_exact).map(|kernel| {
+        let share = kernel.limit.map_or(0.0, |limit| limit.extra_share(filter.weights, depth));
+        let extras = share * (depth.div_ceil(4) * columns.div_ceil(kernel.lanes)) as f32 / EXTRA_RATE;
+        let around = (depth * kernel.form.size()) as f32 / GATHER_RATE + columns as f32 / STORE_RATE;
+        (kernel, kernel.row_nanos(depth, columns) + extras + around)
+    });
+    let cost = |&(kernel, nanos): &(&Kernel, f32)| match class {
+        SizeClass::FewRows => nanos + (depth * columns * kernel.weight_size) as f32 / MEMORY_RATE,
+        _ => nanos,
+    };
+    let (kernel, nanos) = timed.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("one kernel has no conditions");
+    (kernel, nanos * filter.groups as f32)
+}

@@ -1,0 +1,208 @@
+//! The inner loops: some rows of activations times one panel of weights.
+//!
+//! The tiling is written once, over [`Dot`]; each instruction set supplies the step.
+#![allow(unsafe_code)]
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(any(target_arch = "x86_64", test))]
+mod check;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+#[cfg(any(target_arch = "x86_64", test))]
+mod vnni;
+
+use super::limit::{Extra, Limit};
+use crate::Isa;
+
+/// How a kernel wants its activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Form {
+    UnsignedBytes,
+    #[cfg_attr(not(target_arch = "aarch64"), allow(dead_code))]
+    SignedBytes,
+    /// `i16`.
+    Words,
+}
+
+impl Form {
+    pub(super) fn size(self) -> usize {
+        if self == Self::Words { 2 } else { 1 }
+    }
+}
+
+/// Writes one term for each of `rows` rows: see [`Kernel::row_terms`].
+pub(super) type RowTerms = unsafe fn(x: &[i16], stride: usize, depth: usize, terms: &mut [i32]);
+
+/// An inner loop, and what it asks of its operands.
+///
+/// A panel is one or two vectors of `lanes` columns wide. It holds `group` successive weights of its first column,
+/// then those of the second, and so on.
+pub(super) struct Kernel {
+    pub name: &'static str,
+    pub form: Form,
+    /// The bytes of a packed weight: 1 or 2.
+    pub weight_size: usize,
+    pub lanes: usize,
+    pub group: usize,
+    /// The depth is padded to a multiple of this.
+    pub step: usize,
+    /// The rows of a full tile.
+    pub rows: usize,
+    /// Multiply-adds in a nanosecond, roughly, on a core of 3 GHz.
+    pub rate: f32,
+    /// What weights must meet for the loop not to saturate.
+    pub limit: Option<Limit>,
+    /// Present if the loop adds weights to activations before it multiplies. Each such sum must fit an `i16`, and
+    /// the loop leaves a term for each row and one for each column to take off.
+    pub row_terms: Option<RowTerms>,
+    pub run: unsafe fn(&Job<'_>),
+}
+
+impl Kernel {
+    /// The kernels for `isa`. At least one takes words on both sides and has no conditions.
+    pub fn all(isa: Isa) -> &'static [Kernel] {
+        match isa.set() {
+            #[cfg(target_arch = "x86_64")]
+            _ if isa.has_avx2() => vnni::x86::checked(isa).unwrap_or(&avx2::KERNELS),
+            #[cfg(target_arch = "aarch64")]
+            crate::InstructionSet::Neon => &neon::KERNELS[1..],
+            #[cfg(target_arch = "aarch64")]
+            crate::InstructionSet::NeonDot => &neon::KERNELS,
+            _ => &portable::KERNELS,
+        }
+    }
+
+    /// The columns of a full panel.
+    pub fn width(&self) -> usize {
+        2 * self.lanes
+    }
+
+    /// The time for one row of activations, in nanoseconds.
+    pub fn row_nanos(&self, depth: usize, columns: usize) -> f32 {
+        let (depth, columns) = (depth.next_multiple_of(self.step) as f32, columns.next_multiple_of(self.lanes) as f32);
+        let terms = if self.row_terms.is_some() { 0.7 + (depth + columns) / 80.0 } else { 0.0 };
+        depth * columns / self.rate + terms
+    }
+}
+
+/// One call of a kernel. Whoever makes it vouches that the pointers cover what the counts say.
+pub(super) struct Job<'a> {
+    pub x: *const u8,
+    /// The bytes between rows of `x`.
+    pub x_stride: usize,
+    pub rows: usize,
+    /// The depth, in the kernel's steps.
+    pub steps: usize,
+    pub weights: *const u8,
+    /// Whether the panel is two vectors wide, not one.
+    pub full: bool,
+    /// What each column's sum starts from.
+    pub start: &'a [i32],
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    pub row_terms: &'a [i32],
+    /// For each vector, the weights that were over the limit.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    pub extras: [&'a [Extra]; 2],
+    pub sums: *mut i32,
+    pub sums_stride: usize,
+    /// The next panel, which is only prefetched and need not exist.
+    pub ahead: *const u8,
+}
+
+/// One step along the depth, for a tile of `R` rows and `V` vectors.
+///
+/// Every method needs the instruction set of its implementation, and pointers from a valid [`Job`].
+trait Dot {
+    /// `LANES` sums, laid out as an array of `i32`.
+    type Sums: Copy;
+    const LANES: usize;
+    /// The bytes of a row that one step takes.
+    const X_BYTES: usize;
+    /// The bytes of weights that one step takes for each vector.
+    const WEIGHT_BYTES: usize;
+
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[Self::Sums; V]; R], x: [*const u8; R], w: *const u8);
+
+    /// Corrects the sums of the rows from `row` on, after the last step.
+    #[inline(always)]
+    unsafe fn finish<const R: usize, const V: usize>(_sums: &mut [[Self::Sums; V]; R], _job: &Job<'_>, _row: usize) {}
+}
+
+/// Does `job` in tiles of `R` rows.
+#[inline(always)]
+unsafe fn panel<D: Dot, const R: usize>(job: &Job<'_>) {
+    // SAFETY: the caller's promises are passed on.
+    unsafe { if job.full { tiles::<D, R, 2>(job) } else { tiles::<D, R, 1>(job) } }
+}
+
+#[inline(always)]
+unsafe fn tiles<D: Dot, const R: usize, const V: usize>(job: &Job<'_>) {
+    // The next panel arrives evenly while this one is used.
+    let mut ahead = Ahead { at: job.ahead, by: (V * D::WEIGHT_BYTES).div_ceil(job.rows.div_ceil(R).max(1)) };
+    let mut row = 0;
+    // SAFETY: each tile lies within the job's rows.
+    unsafe {
+        while row + R <= job.rows {
+            tile::<D, R, V>(job, row, &mut ahead);
+            row += R;
+        }
+        while R > 4 && row + 2 <= job.rows {
+            tile::<D, 2, V>(job, row, &mut ahead);
+            row += 2;
+        }
+        while row < job.rows {
+            tile::<D, 1, V>(job, row, &mut ahead);
+            row += 1;
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn tile<D: Dot, const R: usize, const V: usize>(job: &Job<'_>, row: usize, ahead: &mut Ahead) {
+    // SAFETY: the job covers `steps` steps of these rows, and `V` vectors of starts and sums.
+    unsafe {
+        let mut sums = [job.start.as_ptr().cast::<[D::Sums; V]>().read_unaligned(); R];
+        let (mut first, mut weights, stride) = (job.x.add(row * job.x_stride), job.weights, job.x_stride);
+        for _ in 0..job.steps {
+            let mut x = [first; R];
+            for (index, x) in x.iter_mut().enumerate() {
+                *x = first.add(index * stride);
+            }
+            D::step(&mut sums, x, weights);
+            ahead.prefetch();
+            first = first.add(D::X_BYTES);
+            weights = weights.add(V * D::WEIGHT_BYTES);
+        }
+        D::finish(&mut sums, job, row);
+        let (out, stride) = (job.sums.add(row * job.sums_stride), job.sums_stride);
+        for (index, sums) in sums.iter().enumerate() {
+            for (vector, &sums) in sums.iter().enumerate() {
+                out.add(index * stride + vector * D::LANES).cast::<D::Sums>().write_unaligned(sums);
+            }
+        }
+    }
+}
+
+struct Ahead {
+    at: *const u8,
+    by: usize,
+}
+
+impl Ahead {
+    #[inline(always)]
+    fn prefetch(&mut self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 has the instruction, and it never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(self.at.cast());
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) self.at, options(nostack, readonly, preserves_flags));
+        }
+        self.at = self.at.wrapping_add(self.by);
+    }
+}

@@ -1,0 +1,156 @@
+//! The steps for 64-bit Arm: `sdot` where the core has it, and widening multiplies everywhere. Neither saturates.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use super::{Dot, Form, Job, Kernel, panel};
+
+const ROWS: usize = 4;
+
+const WORDS: Kernel = Kernel {
+    name: "neon words",
+    form: Form::Words,
+    weight_size: 2,
+    lanes: 8,
+    group: 1,
+    step: 4,
+    rows: ROWS,
+    rate: 20.0,
+    limit: None,
+    row_terms: None,
+    run: widening::<false>,
+};
+
+/// The first needs `sdot`.
+pub(super) static KERNELS: [Kernel; 3] = [
+    Kernel {
+        name: "neon sdot",
+        form: Form::SignedBytes,
+        weight_size: 1,
+        group: 4,
+        step: 8,
+        rate: 80.0,
+        run: sdot,
+        ..WORDS
+    },
+    // Widening shares no port with the multiplies on most cores, and halves what the small caches must hold.
+    Kernel { name: "neon widened", weight_size: 1, run: widening::<true>, ..WORDS },
+    WORDS,
+];
+
+#[target_feature(enable = "neon")]
+unsafe fn widening<const WIDEN: bool>(job: &Job<'_>) {
+    // SAFETY: the caller vouches for the job.
+    unsafe { panel::<Words<WIDEN>, ROWS>(job) }
+}
+
+#[target_feature(enable = "neon,dotprod")]
+unsafe fn sdot(job: &Job<'_>) {
+    // SAFETY: the caller vouches for the job.
+    unsafe { panel::<Bytes, ROWS>(job) }
+}
+
+/// `smlal` by lane. With `WIDEN`, the weights are stored as bytes.
+struct Words<const WIDEN: bool>;
+
+impl<const WIDEN: bool> Words<WIDEN> {
+    #[inline(always)]
+    unsafe fn lane<const LANE: i32, const R: usize, const V: usize>(
+        sums: &mut [[[int32x4_t; 2]; V]; R],
+        x: &[int16x4_t; R],
+        w: *const u8,
+    ) {
+        // SAFETY: a step has a vector of weights for each lane and each of `V`.
+        unsafe {
+            for vector in 0..V {
+                let at = 8 * (LANE as usize * V + vector);
+                let weights = if WIDEN { vmovl_s8(vld1_s8(w.add(at).cast())) } else { vld1q_s16(w.add(2 * at).cast()) };
+                for (sums, &x) in sums.iter_mut().zip(x) {
+                    let [low, high] = &mut sums[vector];
+                    *low = vmlal_lane_s16::<LANE>(*low, vget_low_s16(weights), x);
+                    *high = vmlal_high_lane_s16::<LANE>(*high, weights, x);
+                }
+            }
+        }
+    }
+}
+
+impl<const WIDEN: bool> Dot for Words<WIDEN> {
+    type Sums = [int32x4_t; 2];
+    const LANES: usize = 8;
+    const X_BYTES: usize = 8;
+    const WEIGHT_BYTES: usize = if WIDEN { 32 } else { 64 };
+
+    #[inline(always)]
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[Self::Sums; V]; R], x: [*const u8; R], w: *const u8) {
+        // SAFETY: a step has four words in each row.
+        unsafe {
+            let mut words = [vdup_n_s16(0); R];
+            for (words, x) in words.iter_mut().zip(x) {
+                *words = vld1_s16(x.cast());
+            }
+            Self::lane::<0, R, V>(sums, &words, w);
+            Self::lane::<1, R, V>(sums, &words, w);
+            Self::lane::<2, R, V>(sums, &words, w);
+            Self::lane::<3, R, V>(sums, &words, w);
+        }
+    }
+}
+
+/// `sdot` by lane.
+struct Bytes;
+
+impl Bytes {
+    #[inline(always)]
+    unsafe fn lane<const LANE: usize, const R: usize, const V: usize>(
+        sums: &mut [[[int32x4_t; 2]; V]; R],
+        x: &[int8x8_t; R],
+        w: *const u8,
+    ) {
+        // SAFETY: a step has two registers of weights for each lane and each of `V`.
+        unsafe {
+            for register in 0..2 * V {
+                let weights = vld1q_s8(w.add(16 * (LANE * 2 * V + register)).cast());
+                for (sums, &x) in sums.iter_mut().zip(x) {
+                    let sum = &mut sums[register / 2][register % 2];
+                    *sum = add_dot::<LANE>(*sum, weights, x);
+                }
+            }
+        }
+    }
+}
+
+impl Dot for Bytes {
+    type Sums = [int32x4_t; 2];
+    const LANES: usize = 8;
+    const X_BYTES: usize = 8;
+    const WEIGHT_BYTES: usize = 64;
+
+    #[inline(always)]
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[Self::Sums; V]; R], x: [*const u8; R], w: *const u8) {
+        // SAFETY: a step has eight bytes in each row.
+        unsafe {
+            let mut bytes = [vdup_n_s8(0); R];
+            for (bytes, x) in bytes.iter_mut().zip(x) {
+                *bytes = vld1_s8(x.cast());
+            }
+            Self::lane::<0, R, V>(sums, &bytes, w);
+            Self::lane::<1, R, V>(sums, &bytes, w);
+        }
+    }
+}
+
+/// Stable Rust has no intrinsic for `sdot`.
+#[inline]
+#[target_feature(enable = "neon,dotprod")]
+fn add_dot<const LANE: usize>(mut sum: int32x4_t, weights: int8x16_t, x: int8x8_t) -> int32x4_t {
+    // SAFETY: the instruction is enabled, and works on registers alone.
+    unsafe {
+        asm!(
+            "sdot {sum:v}.4s, {w:v}.16b, {x:v}.4b[{lane}]",
+            sum = inout(vreg) sum, w = in(vreg) weights, x = in(vreg) x, lane = const LANE,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}

@@ -1,0 +1,198 @@
+//! The steps for VNNI, whose dot products are exact. They are written over [`Vnni`], so that a CPU without it can
+//! test all but the two instructions.
+
+use std::marker::PhantomData;
+
+use super::{Dot, Form, Job, Kernel};
+
+/// A vector of `LANES` sums. Every method needs the instruction set of its implementation.
+trait Vnni: Copy {
+    const LANES: usize;
+
+    unsafe fn splat(value: i32) -> Self;
+
+    /// `vpdpbusd`: adds to each lane the products of four unsigned and four signed bytes.
+    unsafe fn add_bytes(self, x: Self, weights: Self) -> Self;
+
+    /// `vpdpwssd`: adds to each lane the products of two pairs of words.
+    unsafe fn add_words(self, x: Self, weights: Self) -> Self;
+}
+
+struct Step<T, const WORDS: bool>(PhantomData<T>);
+
+impl<T: Vnni, const WORDS: bool> Dot for Step<T, WORDS> {
+    type Sums = T;
+    const LANES: usize = T::LANES;
+    const X_BYTES: usize = 4;
+    const WEIGHT_BYTES: usize = 4 * T::LANES;
+
+    #[inline(always)]
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[T; V]; R], x: [*const u8; R], w: *const u8) {
+        // SAFETY: a step has one group of weights, and four bytes in each row.
+        unsafe {
+            let weights = w.cast::<[T; V]>().read_unaligned();
+            for (sums, x) in sums.iter_mut().zip(x) {
+                let x = T::splat(x.cast::<i32>().read_unaligned());
+                for (sum, weights) in sums.iter_mut().zip(weights) {
+                    *sum = if WORDS { sum.add_words(x, weights) } else { sum.add_bytes(x, weights) };
+                }
+            }
+        }
+    }
+}
+
+/// The kernels for bytes and for words, given the `rate` of the first.
+const fn kernels<T: Vnni>(
+    names: [&'static str; 2],
+    rows: usize,
+    rate: f32,
+    run: [unsafe fn(&Job<'_>); 2],
+) -> [Kernel; 2] {
+    let bytes = Kernel {
+        name: names[0],
+        form: Form::UnsignedBytes,
+        weight_size: 1,
+        lanes: T::LANES,
+        group: 4,
+        step: 4,
+        rows,
+        rate,
+        limit: None,
+        row_terms: None,
+        run: run[0],
+    };
+    let words = Kernel {
+        name: names[1],
+        form: Form::Words,
+        weight_size: 2,
+        group: 2,
+        step: 2,
+        rate: rate / 2.0,
+        run: run[1],
+        ..bytes
+    };
+    [bytes, words]
+}
+
+/// The rows of a tile, with 16 registers and with 32.
+const ROWS_256: usize = 6;
+const ROWS_512: usize = 8;
+
+#[cfg(target_arch = "x86_64")]
+pub(super) mod x86 {
+    use std::arch::x86_64::*;
+    use std::sync::LazyLock;
+
+    use super::{Job, Kernel, ROWS_256, ROWS_512, Step, Vnni, kernels};
+    use crate::int::dot::{check, panel};
+    use crate::{InstructionSet, Isa};
+
+    static AVX: [Kernel; 2] =
+        kernels::<__m256i>(["avx-vnni bytes", "avx-vnni words"], ROWS_256, 180.0, [avx::<false>, avx::<true>]);
+    static AVX512: [Kernel; 2] = kernels::<__m512i>(
+        ["avx512-vnni bytes", "avx512-vnni words"],
+        ROWS_512,
+        280.0,
+        [avx512::<false>, avx512::<true>],
+    );
+
+    /// The VNNI kernels of `isa`, if it has any and they agree with plain arithmetic on this CPU.
+    pub(in crate::int::dot) fn checked(isa: Isa) -> Option<&'static [Kernel]> {
+        static AVX_WORKS: LazyLock<bool> = LazyLock::new(|| AVX.iter().all(check::is_exact));
+        static AVX512_WORKS: LazyLock<bool> = LazyLock::new(|| AVX512.iter().all(check::is_exact));
+        match isa.set() {
+            InstructionSet::AvxVnni if *AVX_WORKS => Some(&AVX),
+            InstructionSet::Avx512Vnni if *AVX512_WORKS => Some(&AVX512),
+            _ => None,
+        }
+    }
+
+    #[target_feature(enable = "avx2,avxvnni")]
+    unsafe fn avx<const WORDS: bool>(job: &Job<'_>) {
+        // SAFETY: the caller vouches for the job.
+        unsafe { panel::<Step<__m256i, WORDS>, ROWS_256>(job) }
+    }
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+    unsafe fn avx512<const WORDS: bool>(job: &Job<'_>) {
+        // SAFETY: the caller vouches for the job.
+        unsafe { panel::<Step<__m512i, WORDS>, ROWS_512>(job) }
+    }
+
+    macro_rules! vnni {
+        ($vector:ty, $lanes:literal, $splat:ident, $bytes:ident, $words:ident) => {
+            impl Vnni for $vector {
+                const LANES: usize = $lanes;
+
+                #[inline(always)]
+                unsafe fn splat(value: i32) -> Self {
+                    // SAFETY: the caller vouches for the instruction set.
+                    unsafe { $splat(value) }
+                }
+
+                #[inline(always)]
+                unsafe fn add_bytes(self, x: Self, weights: Self) -> Self {
+                    // SAFETY: the caller vouches for the instruction set.
+                    unsafe { $bytes(self, x, weights) }
+                }
+
+                #[inline(always)]
+                unsafe fn add_words(self, x: Self, weights: Self) -> Self {
+                    // SAFETY: the caller vouches for the instruction set.
+                    unsafe { $words(self, x, weights) }
+                }
+            }
+        };
+    }
+    vnni!(__m256i, 8, _mm256_set1_epi32, _mm256_dpbusd_avx_epi32, _mm256_dpwssd_avx_epi32);
+    vnni!(__m512i, 16, _mm512_set1_epi32, _mm512_dpbusd_epi32, _mm512_dpwssd_epi32);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::array::from_fn;
+
+    use super::*;
+    use crate::int::dot::{check, panel};
+
+    /// The two instructions as the manual defines them.
+    impl<const N: usize> Vnni for [i32; N] {
+        const LANES: usize = N;
+
+        unsafe fn splat(value: i32) -> Self {
+            [value; N]
+        }
+
+        unsafe fn add_bytes(self, x: Self, weights: Self) -> Self {
+            from_fn(|lane| {
+                let pairs = x[lane].to_ne_bytes().into_iter().zip(weights[lane].to_ne_bytes());
+                pairs.fold(self[lane], |sum, (x, weight)| sum.wrapping_add(i32::from(x) * i32::from(weight as i8)))
+            })
+        }
+
+        unsafe fn add_words(self, x: Self, weights: Self) -> Self {
+            from_fn(|lane| {
+                let [x, weights] =
+                    [x[lane], weights[lane]].map(|pair| bytemuck::cast::<_, [i16; 2]>(pair).map(i32::from));
+                self[lane].wrapping_add(x[0] * weights[0]).wrapping_add(x[1] * weights[1])
+            })
+        }
+    }
+
+    fn stand_ins<const N: usize, const R: usize>() -> &'static [Kernel] {
+        let run = [panel::<Step<[i32; N], false>, R>, panel::<Step<[i32; N], true>, R>];
+        Vec::from(kernels::<[i32; N]>(["bytes", "words"], R, 1.0, run)).leak()
+    }
+
+    #[test]
+    fn both_tilings_are_exact_with_a_stand_in_for_the_instructions() {
+        assert!(stand_ins::<8, ROWS_256>().iter().all(check::is_exact));
+        assert!(stand_ins::<16, ROWS_512>().iter().all(check::is_exact));
+    }
+
+    #[test]
+    fn the_self_check_finds_a_wrong_instruction() {
+        let [bytes, words] = stand_ins::<8, ROWS_256>() else { unreachable!() };
+        assert!(!check::is_exact(Box::leak(Box::new(Kernel { run: words.run, ..*bytes }))));
+    }
+}

@@ -1,0 +1,220 @@
+//! Copies the input under each window into one row, in the form that a kernel wants.
+//!
+//! Copies move whole vectors and overshoot, from left to right. A line of a window is one copy however few channels
+//! it has, which is what makes a first layer fast.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+use super::Codes;
+use super::dot::Form;
+use crate::simd::{Simd, dispatch};
+use crate::{Isa, Window};
+
+/// The most elements by which a copy overshoots.
+const SLACK: usize = 32;
+
+pub(super) struct Gather {
+    isa: Isa,
+    form: Form,
+    code_size: usize,
+    flip: u16,
+    /// The zero point, as it is in the rows.
+    zero: i32,
+    channels: usize,
+    group_channels: usize,
+    /// The elements of a row that the kernel reads.
+    depth: usize,
+}
+
+impl Gather {
+    pub fn new(isa: Isa, codes: Codes, form: Form, channels: usize, groups: usize, depth: usize) -> Self {
+        let code_size = codes.storage.size();
+        let (flip, zero) = codes.read_as(form == Form::SignedBytes || code_size == 2);
+        Self { isa, form, code_size, flip, zero, channels, group_channels: channels / groups, depth }
+    }
+
+    pub fn zero(&self) -> i32 {
+        self.zero
+    }
+
+    /// Whether the input already is a matrix with rows of the right length.
+    fn is_matrix(&self, window: &Window) -> bool {
+        let one_to_one = window.taps() == 1 && window.pad == [0, 0] && window.input == window.output;
+        one_to_one && window.stride == [1, 1] && self.channels == self.depth && self.channels == self.group_channels
+    }
+
+    /// Whether [`Self::rows`] gives the input itself.
+    pub fn is_free(&self, window: &Window) -> bool {
+        self.is_matrix(window) && self.flip == 0 && self.form.size() == 1
+    }
+
+    /// The bytes between rows.
+    pub fn stride(&self, window: &Window) -> usize {
+        let elements = if self.is_matrix(window) { self.depth } else { self.depth.next_multiple_of(16) + SLACK };
+        elements * self.form.size()
+    }
+
+    /// The bytes of buffer for `rows` rows.
+    pub fn buffer_len(&self, window: &Window, rows: usize) -> usize {
+        if self.is_free(window) { 0 } else { rows.next_multiple_of(4) * self.stride(window) + 2 * SLACK }
+    }
+
+    /// The rows of the output pixels `pixels`, for one group.
+    pub fn rows<'a>(
+        &self,
+        window: &Window,
+        x: &'a [u8],
+        pixels: Range<usize>,
+        group: usize,
+        buffer: &'a mut [u8],
+    ) -> &'a [u8] {
+        if self.is_free(window) {
+            return &x[pixels.start * self.depth..];
+        }
+        dispatch!(self.isa, gather(self, window, x, pixels, group, &mut *buffer));
+        buffer
+    }
+}
+
+#[inline(always)]
+fn gather<S: Simd>(
+    _: S,
+    gather: &Gather,
+    window: &Window,
+    x: &[u8],
+    pixels: Range<usize>,
+    group: usize,
+    out: &mut [u8],
+) {
+    let (flip, zero, stride) = (gather.flip, gather.zero, gather.stride(window) / gather.form.size());
+    match (gather.code_size, gather.form) {
+        (1, Form::Words) => Copier::<u8, u16, 16> { x, out: cast_slice_mut(out), stride, flip, zero: zero as u16 }
+            .gather(gather, window, pixels, group),
+        (1, _) => Copier::<u8, u8, 32> { x, out, stride, flip: flip as u8, zero: zero as u8 }
+            .gather(gather, window, pixels, group),
+        _ => Copier::<u16, u16, 16> { x: cast_slice(x), out: cast_slice_mut(out), stride, flip, zero: zero as u16 }
+            .gather(gather, window, pixels, group),
+    }
+}
+
+/// Copies codes of type `A` into rows of type `B`, `N` at a time.
+struct Copier<'a, A, B, const N: usize> {
+    x: &'a [A],
+    out: &'a mut [B],
+    stride: usize,
+    flip: B,
+    zero: B,
+}
+
+impl<A: Pod, B: Pod + From<A> + std::ops::BitXor<Output = B>, const N: usize> Copier<'_, A, B, N> {
+    #[inline(always)]
+    fn gather(&mut self, gather: &Gather, window: &Window, pixels: Range<usize>, group: usize) {
+        if gather.is_matrix(window) {
+            return self.copy(pixels.start * gather.depth, 0, 0, pixels.len() * gather.depth, 1);
+        }
+        let [height, width] = window.output;
+        // The places from which the window's last tap is inside the image end here.
+        let span = (window.kernel[1] - 1) * window.dilation[1];
+        let inner_end = (window.input[1] + window.pad[1]).saturating_sub(span).div_ceil(window.stride[1]).min(width);
+        let (mut line, mut left, mut row) = (pixels.start / width, pixels.start % width, 0);
+        while row < pixels.len() {
+            let (image, top) = (line / height, line % height);
+            let end = width.min(left + pixels.len() - row);
+            while left < end {
+                let taps = window.inside(1, left);
+                let count = if taps.len() == window.kernel[1] { inner_end.min(end) - left } else { 1 };
+                self.run(gather, window, [image, top, left], group, taps, row..row + count);
+                (left, row) = (left + count, row + count);
+            }
+            (line, left) = (line + 1, 0);
+        }
+    }
+
+    /// Fills `rows` from neighbouring places that all have `taps` of each line inside the image.
+    #[inline(always)]
+    fn run(
+        &mut self,
+        gather: &Gather,
+        window: &Window,
+        place: [usize; 3],
+        group: usize,
+        taps: Range<usize>,
+        rows: Range<usize>,
+    ) {
+        let ([image, top, left], channels, count) = (place, gather.group_channels, rows.len());
+        let line_len = window.kernel[1] * channels;
+        let adjoining = window.dilation[1] == 1 && channels == gather.channels;
+        let (copies, len) = if adjoining { (1, taps.len() * channels) } else { (taps.len(), channels) };
+        let first = rows.start * self.stride;
+        let mut done = first;
+        if !taps.is_empty() {
+            for line in window.inside(0, top) {
+                let pixel = (image * window.input[0] + window.source(0, top, line)) * window.input[1];
+                let mut from = (pixel + window.source(1, left, taps.start)) * gather.channels + group * channels;
+                let start = first + line * line_len + taps.start * channels;
+                self.fill(done..start, count);
+                done = start;
+                for _ in 0..copies {
+                    self.copy(from, window.stride[1] * gather.channels, done, len, count);
+                    (from, done) = (from + window.dilation[1] * gather.channels, done + len);
+                }
+            }
+        }
+        self.fill(done..first + gather.depth, count);
+    }
+
+    /// Writes the zero point to `range`, and likewise in the next `count - 1` rows.
+    #[inline(always)]
+    fn fill(&mut self, range: Range<usize>, count: usize) {
+        for at in range.step_by(N) {
+            for row in 0..count {
+                *self.out[at + row * self.stride..].first_chunk_mut().expect("slack") = [self.zero; N];
+            }
+        }
+    }
+
+    /// Copies `len` elements to each of `count` rows, from places that are `step` apart.
+    #[inline(always)]
+    fn copy(&mut self, mut from: usize, step: usize, mut to: usize, len: usize, count: usize) {
+        let (reach, stride, flip) = (len.next_multiple_of(N), self.stride, self.flip);
+        assert!(to + (count - 1) * stride + reach <= self.out.len());
+        // Near the end of the input there is nothing to overshoot into.
+        let mut whole = count;
+        while whole > 0 && from + (whole - 1) * step + reach > self.x.len() {
+            whole -= 1;
+        }
+        let (x, out) = (self.x.as_ptr(), self.out.as_mut_ptr());
+        for _ in 0..whole {
+            let mut at = 0;
+            loop {
+                // SAFETY: both the assertion and `whole` allow for `reach` elements.
+                unsafe {
+                    let (codes, mut values) = (x.add(from + at).cast::<[A; N]>().read(), [flip; N]);
+                    for (value, code) in values.iter_mut().zip(codes) {
+                        *value = B::from(code) ^ flip;
+                    }
+                    out.add(to + at).cast::<[B; N]>().write(values);
+                }
+                at += N;
+                if at >= len {
+                    break;
+                }
+            }
+            (from, to) = (from + step, to + stride);
+        }
+        for _ in whole..count {
+            copy_exactly(&self.x[from..][..len], &mut self.out[to..][..len], flip);
+            (from, to) = (from + step, to + stride);
+        }
+    }
+}
+
+#[cold]
+fn copy_exactly<A: Copy, B: Copy + From<A> + std::ops::BitXor<Output = B>>(codes: &[A], out: &mut [B], flip: B) {
+    for (out, &code) in out.iter_mut().zip(codes) {
+        *out = B::from(code) ^ flip;
+    }
+}

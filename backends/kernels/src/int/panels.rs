@@ -1,0 +1,179 @@
+//! Weights packed in the order in which a kernel reads them.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+
+use super::dot::{Job, Kernel};
+use super::limit::{Extra, pad_columns};
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+/// Rows of activations in the form that a kernel wants.
+#[derive(Clone, Copy)]
+pub(super) struct Rows<'a> {
+    pub bytes: &'a [u8],
+    /// In bytes.
+    pub stride: usize,
+    pub count: usize,
+    /// From [`Panels::row_terms`].
+    pub terms: &'a [i32],
+}
+
+/// A list of panels of one depth, for a kernel that this CPU can run.
+pub(super) struct Panels {
+    kernel: &'static Kernel,
+    /// The weights in a column, before padding.
+    terms: usize,
+    lines: Vec<Line>,
+    /// The bytes of `lines` that are in use.
+    used: usize,
+    panels: Vec<Panel>,
+    starts: Vec<i32>,
+    extras: Vec<Extra>,
+}
+
+struct Panel {
+    offset: usize,
+    /// The columns, padded to whole vectors.
+    width: usize,
+    first_start: usize,
+    extras: [Range<usize>; 2],
+}
+
+impl Panels {
+    /// Makes room for `columns` columns of `terms` weights. The count includes each panel's padding to whole vectors.
+    pub fn new(kernel: &'static Kernel, terms: usize, columns: usize) -> Self {
+        let bytes = terms.next_multiple_of(kernel.step) * columns * kernel.weight_size;
+        let lines = bytemuck::zeroed_vec(bytes.div_ceil(size_of::<Line>()));
+        Self { kernel, terms, lines, used: 0, panels: Vec::new(), starts: Vec::new(), extras: Vec::new() }
+    }
+
+    pub fn kernel(&self) -> &'static Kernel {
+        self.kernel
+    }
+
+    /// The elements of a row that the kernel reads.
+    pub fn depth(&self) -> usize {
+        self.terms.next_multiple_of(self.kernel.step)
+    }
+
+    pub fn len(&self) -> usize {
+        self.panels.len()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.used
+    }
+
+    pub fn has_remainder(&self) -> bool {
+        !self.extras.is_empty()
+    }
+
+    /// Appends a panel. `weights` holds its columns one after another, and `start(column)` is added to each sum.
+    pub fn push(&mut self, weights: &[i16], start: impl Fn(usize) -> i32) {
+        let (kernel, depth, columns) = (self.kernel, self.depth(), weights.len() / self.terms);
+        assert!((1..=kernel.width()).contains(&columns));
+        let (width, padded) = (columns.next_multiple_of(kernel.lanes), depth.next_multiple_of(8));
+        let mut weights = pad_columns(weights, self.terms, padded);
+
+        let mut extras = [0..0, 0..0];
+        if let Some(limit) = kernel.limit {
+            for (extras, vector) in extras.iter_mut().zip(weights.chunks_mut(kernel.lanes * padded)) {
+                let first = self.extras.len();
+                limit.split(vector, padded, &mut self.extras);
+                *extras = first..self.extras.len();
+            }
+        }
+
+        let first_start = self.starts.len();
+        self.starts.extend(weights.chunks_exact(padded).enumerate().map(|(index, column)| match kernel.row_terms {
+            Some(_) => start(index).wrapping_sub(column_term(column)),
+            None => start(index),
+        }));
+        self.starts.resize(first_start + width, 0);
+
+        let bytes = &mut cast_slice_mut::<_, u8>(&mut self.lines)[self.used..][..depth * width * kernel.weight_size];
+        match (kernel.weight_size, kernel.group) {
+            (1, 1) => interleave::<_, 1>(&weights, padded, width, bytes, |weight| weight as u8),
+            (1, 2) => interleave::<_, 2>(&weights, padded, width, bytes, |weight| weight as u8),
+            (1, _) => interleave::<_, 4>(&weights, padded, width, bytes, |weight| weight as u8),
+            (_, 1) => interleave::<_, 1>(&weights, padded, width, cast_slice_mut(bytes), |weight| weight),
+            (_, _) => interleave::<_, 2>(&weights, padded, width, cast_slice_mut(bytes), |weight| weight),
+        }
+        self.panels.push(Panel { offset: self.used, width, first_start, extras });
+        self.used += bytes.len();
+    }
+
+    /// Fills as much of `terms` as the kernel needs for `count` rows of `x`, which are `stride` bytes apart.
+    ///
+    /// Both must have room for a multiple of four rows, and `x` for a multiple of 16 words in the last.
+    pub fn row_terms<'a>(&self, x: &'a [u8], stride: usize, count: usize, terms: &'a mut [i32]) -> Rows<'a> {
+        if let Some(row_terms) = self.kernel.row_terms {
+            // SAFETY: this CPU can run the kernel, and the function checks its own bounds.
+            unsafe { row_terms(cast_slice(x), stride / 2, self.depth(), &mut terms[..count.next_multiple_of(4)]) };
+        }
+        Rows { bytes: x, stride, count, terms }
+    }
+
+    /// Writes the sums of `x` times panel `index`, padded to whole vectors, in rows that are `stride` apart.
+    #[inline]
+    pub fn multiply(&self, index: usize, x: &Rows<'_>, sums: &mut [i32], stride: usize) {
+        self.multiply_part(index, 0..self.depth(), x, sums, stride);
+    }
+
+    /// Like [`Self::multiply`], over whole steps of the depth. Only a kernel without conditions can take a part.
+    #[inline]
+    pub fn multiply_part(&self, index: usize, part: Range<usize>, x: &Rows<'_>, sums: &mut [i32], stride: usize) {
+        let (kernel, panel, depth) = (self.kernel, &self.panels[index], self.depth());
+        let last_row = x.count.checked_sub(1).expect("at least one row");
+        assert!(part.start <= part.end && part.end <= depth && (part.start == 0 || self.extras.is_empty()));
+        assert!(last_row * x.stride + depth * kernel.form.size() <= x.bytes.len());
+        assert!(last_row * stride + panel.width <= sums.len());
+        assert!(kernel.row_terms.is_none() || x.count <= x.terms.len());
+        let step_bytes = panel.width * kernel.weight_size;
+        let weights = cast_slice::<_, u8>(&self.lines)[panel.offset + part.start * step_bytes..].as_ptr();
+        let job = Job {
+            x: x.bytes[part.start * kernel.form.size()..].as_ptr(),
+            x_stride: x.stride,
+            rows: x.count,
+            steps: part.len() >> kernel.step.trailing_zeros(),
+            weights,
+            full: panel.width > kernel.lanes,
+            start: &self.starts[panel.first_start..][..panel.width],
+            row_terms: x.terms,
+            extras: [&self.extras[panel.extras[0].clone()], &self.extras[panel.extras[1].clone()]],
+            sums: sums.as_mut_ptr(),
+            sums_stride: stride,
+            ahead: weights.wrapping_add(depth * step_bytes),
+        };
+        // SAFETY: this CPU can run the kernel, `push` wrote the panel for it, and the assertions cover the rest.
+        unsafe { (kernel.run)(&job) }
+    }
+}
+
+/// `Σ w₀w₂ + w₁w₃` over runs of four: see [`Kernel::row_terms`].
+fn column_term(column: &[i16]) -> i32 {
+    column.as_chunks::<4>().0.iter().fold(0_i32, |sum, run| {
+        let [a, b, c, d] = run.map(i32::from);
+        sum.wrapping_add(a * c).wrapping_add(b * d)
+    })
+}
+
+/// Lays out `columns`, which are `padded` long, as `[depth / GROUP][width][GROUP]`.
+fn interleave<T, const GROUP: usize>(
+    columns: &[i16],
+    padded: usize,
+    width: usize,
+    out: &mut [T],
+    narrow: impl Fn(i16) -> T,
+) {
+    for (index, groups) in out.as_chunks_mut::<GROUP>().0.chunks_exact_mut(width).enumerate() {
+        for (group, column) in groups.iter_mut().zip(columns.chunks_exact(padded)) {
+            *group = column.as_chunks::<GROUP>().0[index].map(&narrow);
+        }
+    }
+}

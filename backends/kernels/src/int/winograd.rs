@@ -1,0 +1,293 @@
+//! Exact Winograd convolution for 3×3 windows of stride 1: 36 products for 4×4 pixels, where there were 144.
+#![allow(unsafe_code)]
+
+mod transform;
+
+use std::ops::Range;
+
+use bytemuck::cast_slice;
+use transform::{GREATEST_INPUT, POINTS, RESULT_LIMIT};
+
+use super::dot::{Form, Kernel};
+use super::lanes::Integers;
+use super::panels::{Panels, Rows};
+use super::split::{Split, pieces};
+use super::store::{Block, Sink};
+use super::{Codes, Filter};
+use crate::pool::{Pool, Scratch};
+use crate::simd::dispatch;
+use crate::{Isa, Window};
+
+/// The output channels whose products are transformed together.
+const BLOCK_COLUMNS: usize = 32;
+/// The most tiles of a line that are stored together.
+const STORED_TILES: usize = 4;
+
+pub(super) struct Winograd {
+    isa: Isa,
+    codes: Codes,
+    inputs: usize,
+    outputs: usize,
+    /// For each block of columns, for each point, the block's panels.
+    panels: Panels,
+    /// What each output channel's sum starts from, padded to whole vectors.
+    starts: Vec<i32>,
+}
+
+/// The fastest kernel for words, and the nanoseconds that it and the transforms take for a tile.
+fn choose(isa: Isa, inputs: usize, outputs: usize) -> (&'static Kernel, f32) {
+    let for_words = Kernel::all(isa).iter().filter(|kernel| kernel.form == Form::Words && kernel.weight_size == 2);
+    let transforms =
+        (inputs.div_ceil(16) * 30 + outputs.div_ceil(8) * 25) as f32 * if isa.has_avx2() { 1.0 } else { 3.0 };
+    let timed = for_words.map(|kernel| (kernel, POINTS as f32 * kernel.row_nanos(inputs, outputs) + transforms));
+    timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("one kernel takes words")
+}
+
+/// The tiles down and across an image.
+fn tiles(window: &Window) -> [usize; 2] {
+    window.output.map(|side| side.div_ceil(4))
+}
+
+impl Winograd {
+    /// Whether this method suits the window, and should beat the direct one.
+    pub fn pays(isa: Isa, window: &Window, inputs: usize, outputs: usize) -> bool {
+        if [window.kernel, window.stride, window.dilation] != [[3, 3], [1, 1], [1, 1]] {
+            return false;
+        }
+        let [down, across] = tiles(window);
+        let arithmetic = (window.batch * down * across) as f32 * choose(isa, inputs, outputs).1;
+        // The weights are eight times as large, and large ones come from memory.
+        let bytes = (2 * POINTS * inputs * outputs) as f32;
+        let reading = bytes / if bytes < 1e6 { 40.0 } else { 9.0 };
+        let unconditional = Kernel::all(isa).iter().filter(|kernel| kernel.limit.is_none());
+        let direct = unconditional.map(|kernel| kernel.row_nanos(9 * inputs, outputs)).fold(f32::INFINITY, f32::min);
+        arithmetic.max(reading) < window.output_pixels() as f32 * direct
+    }
+
+    /// `None` unless the method is exact for these operands. Every result must fit an `i32`.
+    pub fn new(isa: Isa, filter: &Filter<'_>, codes: Codes) -> Option<Self> {
+        let Filter { inputs, outputs, .. } = *filter;
+        if codes.storage.size() != 1 || 128 * filter.greatest_norm() >= RESULT_LIMIT {
+            return None;
+        }
+        let kernel = choose(isa, inputs, outputs).0;
+        let padded = outputs.next_multiple_of(kernel.lanes);
+        let mut panels = Panels::new(kernel, inputs, POINTS * padded);
+        let mut points = vec![0; POINTS * BLOCK_COLUMNS * inputs];
+        for first in (0..outputs).step_by(BLOCK_COLUMNS) {
+            let columns = BLOCK_COLUMNS.min(outputs - first);
+            for column in 0..columns {
+                let out = &mut points[column * inputs..];
+                let greatest = transform_weights(filter.column(first + column), out, BLOCK_COLUMNS * inputs);
+                // A kernel may add a weight to an input.
+                if greatest + GREATEST_INPUT > i16::MAX.into() {
+                    return None;
+                }
+            }
+            for point in points.chunks_exact(BLOCK_COLUMNS * inputs) {
+                point[..columns * inputs].chunks(kernel.width() * inputs).for_each(|panel| panels.push(panel, |_| 0));
+            }
+        }
+        let mut starts: Vec<_> =
+            (0..outputs).map(|output| filter.start(output, codes.read_as(true).1) as i32).collect();
+        starts.resize(padded, 0);
+        Some(Self { isa, codes, inputs, outputs, panels, starts })
+    }
+
+    pub fn name(&self) -> String {
+        format!("winograd, {}", self.panels.kernel().name)
+    }
+
+    pub fn run(&self, window: &Window, x: &[u8], sink: Sink<'_>, pool: &mut Pool) {
+        let (kernel, [down, across]) = (self.panels.kernel(), tiles(window));
+        let tiles = window.batch * down * across;
+        let nanos = ((tiles * POINTS) as f32 * kernel.row_nanos(self.inputs, self.outputs)) as usize;
+        let split = Split::new(pool, nanos, tiles, kernel.rows, self.outputs.div_ceil(BLOCK_COLUMNS));
+        pool.run(split.tasks(), &|task, scratch| {
+            let (tiles, blocks) = split.task(task);
+            let task = Task { winograd: self, window, x, sink: &sink };
+            // SAFETY: no two tasks share a tile's block.
+            unsafe { task.work(tiles, blocks, scratch) }
+        });
+    }
+
+    /// How many tiles to transform at a time: their points should stay in cache, and use each weight many times.
+    fn block_tiles(&self) -> usize {
+        let tiles = if self.panels.bytes() <= 32 << 10 {
+            8
+        } else if self.panels.bytes() <= 320 << 10 {
+            16
+        } else {
+            52
+        };
+        usize::next_multiple_of(tiles, self.panels.kernel().rows)
+    }
+}
+
+/// Writes the points of one output channel's `[3, 3, inputs]` weights, and gives the greatest size among them.
+fn transform_weights(weights: &[i16], out: &mut [i16], point_stride: usize) -> i32 {
+    const RUN: usize = 16;
+    let (inputs, mut greatest) = (weights.len() / 9, 0);
+    let line = |taps: [&[i32; RUN]; 3]| {
+        let mut points = [[0; RUN]; 6];
+        for lane in 0..RUN {
+            for (point, value) in points.iter_mut().zip(transform::weight_line(taps.map(|tap| tap[lane]))) {
+                point[lane] = value;
+            }
+        }
+        points
+    };
+    for first in (0..inputs).step_by(RUN) {
+        let (len, mut taps) = (RUN.min(inputs - first), [[0; RUN]; 9]);
+        for (tap, weights) in taps.iter_mut().zip(weights.chunks_exact(inputs)) {
+            tap.iter_mut().zip(&weights[first..]).for_each(|(tap, &weight)| *tap = weight.into());
+        }
+        let half = [0, 3, 6].map(|tap| line([&taps[tap], &taps[tap + 1], &taps[tap + 2]]));
+        for x in 0..6 {
+            for (y, point) in line(half.each_ref().map(|half| &half[x])).iter().enumerate() {
+                greatest = point.iter().fold(greatest, |greatest, value| value.abs().max(greatest));
+                let out = &mut out[(6 * y + x) * point_stride + first..][..len];
+                out.iter_mut().zip(point).for_each(|(out, &value)| *out = value as i16);
+            }
+        }
+    }
+    greatest
+}
+
+struct Task<'a> {
+    winograd: &'a Winograd,
+    window: &'a Window,
+    x: &'a [u8],
+    sink: &'a Sink<'a>,
+}
+
+/// A matrix for each point, with a row for each tile.
+struct Points<'a, T> {
+    values: &'a mut [T],
+    row: usize,
+    /// A cache line more than a matrix, so that the 36 do not compete for the same cache sets.
+    stride: usize,
+}
+
+impl Task<'_> {
+    /// # Safety
+    /// Nothing else may use these blocks of these tiles of the sink meanwhile.
+    unsafe fn work(&self, tiles: Range<usize>, blocks: Range<usize>, scratch: &mut Scratch) {
+        let Winograd { isa, inputs, ref panels, ref starts, .. } = *self.winograd;
+        let kernel = panels.kernel();
+        let most = self.winograd.block_tiles().min(tiles.len()).next_multiple_of(kernel.rows);
+        let (room, row, widest) =
+            (most.next_multiple_of(4), inputs.next_multiple_of(16), BLOCK_COLUMNS.min(starts.len()));
+        let (input_stride, product_stride) = (room * row + 32, most * widest + 16);
+        let (patch_len, sums_len) = (POINTS * inputs + 16, 16 * STORED_TILES * widest);
+        let mut carver = scratch.carve(
+            Scratch::bytes_for::<i16>(POINTS * input_stride)
+                + [POINTS * product_stride, POINTS * room, sums_len]
+                    .map(Scratch::bytes_for::<i32>)
+                    .iter()
+                    .sum::<usize>()
+                + Scratch::bytes_for::<u8>(patch_len),
+        );
+        let mut points = Points { values: carver.take::<i16>(POINTS * input_stride), row, stride: input_stride };
+        let (products, terms) = (carver.take(POINTS * product_stride), carver.take::<i32>(POINTS * room));
+        let (sums, patch) = (carver.take(sums_len), carver.take(patch_len));
+
+        for tiles in pieces(tiles, kernel.rows, most) {
+            dispatch!(isa, transform_inputs(self, tiles.clone(), &mut points, &mut *patch));
+            let mut matrices = points.values.chunks_exact(input_stride).zip(terms.chunks_exact_mut(room));
+            let rows: [Rows<'_>; POINTS] = std::array::from_fn(|_| {
+                let (words, terms) = matrices.next().expect("one for each point");
+                panels.row_terms(cast_slice(words), 2 * row, tiles.len(), terms)
+            });
+            for block in blocks.clone() {
+                let first = block * BLOCK_COLUMNS;
+                let width = BLOCK_COLUMNS.min(starts.len() - first);
+                let mut panel = first / kernel.width() * POINTS;
+                for (rows, products) in rows.iter().zip(products.chunks_exact_mut(product_stride)) {
+                    for column in (0..width).step_by(kernel.width()) {
+                        panels.multiply(panel, rows, &mut products[column..], width);
+                        panel += 1;
+                    }
+                }
+                let products = Points { values: &mut *products, row: width, stride: product_stride };
+                // SAFETY: the caller owns this block of these tiles.
+                unsafe { dispatch!(isa, store_outputs(self, tiles.clone(), first, &products, &mut *sums)) };
+            }
+        }
+    }
+
+    /// The image of a tile, and the output pixel at its top left.
+    #[inline(always)]
+    fn place(&self, tile: usize) -> [usize; 3] {
+        let [down, across] = tiles(self.window);
+        [tile / across / down, tile / across % down * 4, tile % across * 4]
+    }
+}
+
+#[inline(always)]
+fn transform_inputs<S: Integers>(
+    s: S,
+    task: &Task<'_>,
+    tiles: Range<usize>,
+    points: &mut Points<'_, i16>,
+    patch: &mut [u8],
+) {
+    let (Window { input: [height, width], pad, .. }, Winograd { inputs, codes, .. }) = (*task.window, task.winograd);
+    for (row, tile) in tiles.enumerate() {
+        let [image, top, left] = task.place(tile);
+        let inside = |start: usize, pad: usize, len: usize| {
+            pad.saturating_sub(start).min(6)..(pad + len).saturating_sub(start).min(6)
+        };
+        let (lines, pixels) = (inside(top, pad[0], height), inside(left, pad[1], width));
+        let at = |line: usize| ((image * height + top + line - pad[0]) * width + left + pixels.start - pad[1]) * inputs;
+        let whole = lines.len() == 6 && pixels.len() == 6 && at(5) + 6 * inputs + 16 <= task.x.len();
+        let (source, line) = if whole {
+            (&task.x[at(0)..], width * inputs)
+        } else {
+            patch.fill(codes.zero as u8);
+            for line in lines.filter(|_| !pixels.is_empty()) {
+                let len = pixels.len() * inputs;
+                patch[(6 * line + pixels.start) * inputs..][..len].copy_from_slice(&task.x[at(line)..][..len]);
+            }
+            (&*patch, 6 * inputs)
+        };
+        let out = &mut points.values[row * points.row..];
+        match codes.is_signed() {
+            true => transform::input::<S, true>(s, source, line, *inputs, out, points.stride),
+            false => transform::input::<S, false>(s, source, line, *inputs, out, points.stride),
+        }
+    }
+}
+
+/// # Safety
+/// Nothing else may use the block of columns from `first` on of these tiles meanwhile.
+#[inline(always)]
+unsafe fn store_outputs<S: Integers>(
+    s: S,
+    task: &Task<'_>,
+    tiles: Range<usize>,
+    first: usize,
+    products: &Points<'_, i32>,
+    sums: &mut [i32],
+) {
+    let ([height, width], stride) = (task.window.output, products.row);
+    let (start, line) = (&task.winograd.starts[first..][..stride], 4 * STORED_TILES * stride);
+    let mut tile = tiles.start;
+    while tile < tiles.end {
+        let [image, top, left] = task.place(tile);
+        let count = STORED_TILES.min(tiles.end - tile).min((width - left).div_ceil(4));
+        for index in 0..count {
+            let points = &products.values[(tile + index - tiles.start) * stride..];
+            transform::output(s, points, products.stride, start, &mut sums[4 * index * stride..], line);
+        }
+        for (y, sums) in (top..height).zip(sums.chunks_exact_mut(line).take(4)) {
+            let pixel = (image * height + y) * width + left;
+            let rows = pixel..pixel + (4 * count).min(width - left);
+            // SAFETY: the caller owns these pixels' columns.
+            unsafe {
+                task.sink.write(Block { rows, columns: first..task.winograd.outputs.min(first + stride), stride }, sums)
+            };
+        }
+        tile += count;
+    }
+}
