@@ -64,7 +64,7 @@ impl BinaryKind {
         }
     }
 
-    fn on_floats(self, a: f64, b: f64) -> f64 {
+    pub(super) fn on_floats(self, a: f64, b: f64) -> f64 {
         match self {
             Add => a + b,
             Sub => a - b,
