@@ -2,8 +2,12 @@
 
 mod backend;
 mod error;
+mod fusion;
+mod memory;
 mod reference;
 
 pub use backend::{Backend, CompileOptions, EmittedFile, Executor, Program, StepProfile};
 pub use error::Error;
+pub use fusion::ResidualAdd;
+pub use memory::{MemoryPlan, Place, Stage, byte_size, schedule};
 pub use reference::Reference;

@@ -22,7 +22,6 @@ const BLOCK: usize = 1024;
 pub const MAX_OPERANDS: usize = 5;
 
 /// A planned `encode(function(decode(a), decode(b), ..))`.
-#[derive(Debug)]
 pub struct Elementwise {
     operands: Vec<Operand>,
     function: Function,
@@ -30,7 +29,6 @@ pub struct Elementwise {
     block: usize,
 }
 
-#[derive(Debug)]
 struct Operand {
     decoder: Decoder,
     walk: Walk<1>,

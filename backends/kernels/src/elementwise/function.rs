@@ -1,10 +1,9 @@
 //! The functions of floats that an elementwise operator can apply.
 
 use super::MAX_OPERANDS;
-use crate::simd::{Simd, clamp, math};
+use crate::simd::{Simd, clamp, math, round_small};
 
 /// A function of one or more floats.
-#[derive(Debug)]
 #[allow(missing_docs)]
 pub enum Function {
     Identity,
@@ -28,15 +27,42 @@ pub enum Function {
     },
     /// The slope is for negative values.
     LeakyRelu(f32),
+    /// `beta * x` above 0, else `beta * alpha * (exp(x) - 1)`.
+    Elu {
+        alpha: f32,
+        beta: f32,
+    },
+    Log,
+    Square,
+    Floor,
+    Round,
+    /// `round_ties_even(clamp(x / scale)) * scale`, with NaN as 0. The bounds are whole numbers below 2²² in size.
+    FakeQuant {
+        scale: f32,
+        steps: [f32; 2],
+    },
+    /// Any other function, an element at a time.
+    Scalar(Box<dyn Fn(f32) -> f32 + Send + Sync>),
     Add,
     Sub,
     Mul,
     Div,
     Max,
     Min,
-    SquaredDifference,
-    /// The second operand is the slope for negative values.
-    Prelu,
+    Pow,
+    /// `x * factors[0]` from 0 up, else `(x * y) * factors[1]`.
+    Prelu {
+        factors: [f32; 2],
+    },
+    /// A comparison gives 1 or 0.
+    Equal,
+    NotEqual,
+    Less,
+    LessEqual,
+    /// `x * y + z`.
+    MulAdd,
+    /// `y` where `x` is not 0, else `z`.
+    Select,
 }
 
 /// `out[i] = body`, with the names bound to element `i` of each operand. A closure might not be inlined.
@@ -54,7 +80,8 @@ impl Function {
     pub(super) fn operands(&self) -> usize {
         use Function::*;
         match self {
-            Add | Sub | Mul | Div | Max | Min | SquaredDifference | Prelu => 2,
+            Add | Sub | Mul | Div | Max | Min | Pow | Prelu { .. } | Equal | NotEqual | Less | LessEqual => 2,
+            MulAdd | Select => 3,
             _ => 1,
         }
     }
@@ -63,13 +90,14 @@ impl Function {
     pub(super) fn cost(&self) -> usize {
         use Function::*;
         match self {
-            Exp | Sigmoid | Tanh | Erf | Gelu | GeluTanh | Silu => 5,
+            Exp | Sigmoid | Tanh | Erf | Gelu | GeluTanh | Silu | Elu { .. } | Log => 5,
+            Scalar(_) | Pow => 80,
             _ => self.operands(),
         }
     }
 
     #[inline(always)]
-    pub(super) fn apply<S: Simd>(&self, simd: S, [x, y, ..]: [&[f32]; MAX_OPERANDS], out: &mut [f32]) {
+    pub(super) fn apply<S: Simd>(&self, simd: S, [x, y, z, ..]: [&[f32]; MAX_OPERANDS], out: &mut [f32]) {
         match *self {
             Self::Identity => out.copy_from_slice(x),
             Self::Neg => map!(out, |x| -x),
@@ -87,14 +115,34 @@ impl Function {
             Self::HardSwish => map!(out, |x| x * clamp(x * (1.0 / 6.0) + 0.5, 0.0, 1.0)),
             Self::HardSigmoid { slope, offset } => map!(out, |x| clamp(x * slope + offset, 0.0, 1.0)),
             Self::LeakyRelu(slope) => map!(out, |x| if x < 0.0 { x * slope } else { x }),
+            Self::Elu { alpha, beta } => {
+                map!(out, |x| beta * if x > 0.0 { x } else { alpha * (math::exp(simd, x) - 1.0) })
+            }
+            Self::Log => map!(out, |x| math::log(simd, x)),
+            Self::Square => map!(out, |x| x * x),
+            Self::Floor => map!(out, |x| x.floor()),
+            Self::Round => map!(out, |x| x.round_ties_even()),
+            Self::FakeQuant { scale, steps: [low, high] } => map!(out, |x| fake_quant(x, scale, low, high)),
+            Self::Scalar(ref function) => map!(out, |x| function(x)),
             Self::Add => map!(out, |x, y| x + y),
             Self::Sub => map!(out, |x, y| x - y),
             Self::Mul => map!(out, |x, y| x * y),
             Self::Div => map!(out, |x, y| x / y),
-            Self::Max => map!(out, |x, y| x.max(y)),
-            Self::Min => map!(out, |x, y| x.min(y)),
-            Self::SquaredDifference => map!(out, |x, y| (x - y) * (x - y)),
-            Self::Prelu => map!(out, |x, y| if x < 0.0 { x * y } else { x }),
+            Self::Max => map!(out, |x, y| if x > y || x.is_nan() { x } else { y }),
+            Self::Min => map!(out, |x, y| if x < y || x.is_nan() { x } else { y }),
+            Self::Pow => map!(out, |x, y| x.powf(y)),
+            Self::Prelu { factors } => map!(out, |x, y| if x >= 0.0 { x * factors[0] } else { x * y * factors[1] }),
+            Self::Equal => map!(out, |x, y| f32::from(x == y)),
+            Self::NotEqual => map!(out, |x, y| f32::from(x != y)),
+            Self::Less => map!(out, |x, y| f32::from(x < y)),
+            Self::LessEqual => map!(out, |x, y| f32::from(x <= y)),
+            Self::MulAdd => map!(out, |x, y, z| simd.mul_add(x, y, z)),
+            Self::Select => map!(out, |x, y, z| if x != 0.0 { y } else { z }),
         }
     }
+}
+
+#[inline(always)]
+fn fake_quant(x: f32, scale: f32, low: f32, high: f32) -> f32 {
+    round_small(clamp(if x.is_nan() { 0.0 } else { x / scale }, low, high)) as f32 * scale
 }

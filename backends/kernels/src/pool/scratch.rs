@@ -25,9 +25,19 @@ impl Scratch {
         }
     }
 
+    /// A buffer of `bytes` zeros, or `None` if there is no memory for it.
+    pub fn try_new(bytes: usize) -> Option<Self> {
+        bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(LINE)).ok().map(Self)
+    }
+
     /// The first `len` elements, growing if need be.
     pub fn slice<T: Pod>(&mut self, len: usize) -> &mut [T] {
         self.carve(Self::bytes_for::<T>(len)).take(len)
+    }
+
+    /// The first `len` elements, as [`Self::slice`] left them.
+    pub fn view<T: Pod>(&self, len: usize) -> &[T] {
+        &bytemuck::cast_slice(&self.0)[..len]
     }
 
     /// Room for several slices, of `bytes` in all (see [`Self::bytes_for`]), growing if need be.

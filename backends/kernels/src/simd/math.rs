@@ -3,7 +3,7 @@
 //! They are good to a few parts in ten million, but their last bits depend on the instruction set: integer operators
 //! must not use them.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use super::{ROUNDER, Simd, clamp};
 
@@ -21,14 +21,28 @@ fn polynomial<S: Simd, const N: usize>(simd: S, x: f32, coefficients: [f32; N]) 
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(simd: S, x: f32) -> f32 {
     // ln 2 in two parts, the first short enough that its product with `power` is exact.
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    const PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let x = clamp(x, -87.3, 89.0);
     let shifted = simd.mul_add(x, LOG2_E, ROUNDER);
     let power = shifted - ROUNDER;
-    let rest = simd.mul_add(power, -LN_2[1], simd.mul_add(power, -LN_2[0], x));
+    let rest = simd.mul_add(power, -PARTS[1], simd.mul_add(power, -PARTS[0], x));
     // Twice the series and half the power of two, since 2¹²⁸ is not a float.
     let series = [2.0 / 720.0, 2.0 / 120.0, 2.0 / 24.0, 2.0 / 6.0, 1.0, 2.0, 2.0];
     polynomial(simd, rest, series) * f32::from_bits(shifted.to_bits().wrapping_add(126) << 23)
+}
+
+#[inline(always)]
+pub(crate) fn log<S: Simd>(simd: S, x: f32) -> f32 {
+    let (normal, lift) = if x < f32::MIN_POSITIVE { (x * 16_777_216.0, 24.0) } else { (x, 0.0) };
+    // `normal` is `mantissa * 2^power`, with the mantissa between √½ and √2.
+    let power = normal.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()) as i32 >> 23;
+    let mantissa = f32::from_bits(normal.to_bits().wrapping_sub((power << 23) as u32));
+    let t = (mantissa - 1.0) / (mantissa + 1.0);
+    let series = t * polynomial(simd, t * t, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]);
+    let finite = simd.mul_add(power as f32 - lift, LN_2, series);
+    // The square root of infinity, NaN or a negative number is also its logarithm.
+    let special = if x == 0.0 { f32::NEG_INFINITY } else { x.sqrt() };
+    if x > 0.0 && x < f32::INFINITY { finite } else { special }
 }
 
 #[inline(always)]

@@ -1,0 +1,12 @@
+//! The steps for float layers, and for everything around the integer products.
+
+pub(crate) mod elementwise;
+pub(crate) mod float;
+pub(crate) mod gather;
+pub(crate) mod movement;
+pub(crate) mod numbers;
+pub(crate) mod planar;
+pub(crate) mod pool;
+pub(crate) mod reduce;
+pub(crate) mod reference;
+pub(crate) mod table;

@@ -1,0 +1,82 @@
+//! Transposes, slices, broadcasts, joins and constant borders, as strided copies.
+
+use qcc_ir::ops::{Concat, Expand, Pad, PadMode, Slice, Transpose};
+use qcc_ir::{NodeId, Tensor};
+use qcc_kernels::movement::{Source, StridedCopy, fill};
+use qcc_kernels::{broadcast_strides, row_major_strides};
+
+use crate::context::Context;
+use crate::step::Planned;
+
+/// A copy that fills a whole tensor of `shape`.
+fn filling(shape: &[usize], size: usize, source: &Source) -> Option<StridedCopy> {
+    StridedCopy::new(shape, size, source, shape, &vec![0; shape.len()])
+}
+
+pub(crate) fn transposing(shape: &[usize], perm: &[usize], size: usize) -> Option<StridedCopy> {
+    let strides = row_major_strides(shape);
+    let (shape, strides): (Vec<_>, _) = perm.iter().map(|&axis| (shape[axis], strides[axis])).unzip();
+    filling(&shape, size, &Source { start: 0, strides })
+}
+
+pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let (node, x) = (&cx.graph[id], cx.graph[id].operand(0)?);
+    let (shape, result, size) = (cx.shape(x), cx.shape(id.value()), node.ty().elem.dtype().size());
+    let mut border = None;
+    let copy = if let Some(op) = node.op_as::<Concat>() {
+        return concat(cx, id, op.axis);
+    } else if let Some(op) = node.op_as::<Transpose>() {
+        transposing(&shape, &op.perm, size)
+    } else if node.is::<Expand>() && node.operand(1).is_some_and(|shape| cx.graph.known(shape).is_some()) {
+        filling(&result, size, &Source { start: 0, strides: broadcast_strides(&shape, result.len()) })
+    } else if let Some(op) = node.op_as::<Slice>() {
+        let starts =
+            node.operand(1).map_or(Some(op.starts.clone()), |starts| Some(cx.graph.known(starts)?.to_i64()))?;
+        filling(&result, size, &sliced(op, &starts, &shape, &result))
+    } else {
+        let op = node.op_as::<Pad>().filter(|op| op.mode == PadMode::Constant)?;
+        border = Some(Tensor::from_f32(node.ty().elem.clone(), &[1], &[op.value]).ok()?);
+        padding(op, &shape, &result, size)
+    }?;
+    Some(Planned::from_fn("copy", [x], move |io| {
+        if let Some(border) = &border {
+            fill(border.bytes(), io.outputs[0]);
+        }
+        copy.run(io.inputs[0], io.outputs[0], io.pool);
+    }))
+}
+
+fn sliced(op: &Slice, starts: &[i64], shape: &[usize], result: &[usize]) -> Source {
+    let mut source = Source { start: 0, strides: row_major_strides(shape) };
+    for (position, &axis) in op.axes.iter().enumerate() {
+        let step = op.step(position);
+        source.start += Slice::resolve(shape[axis], starts[position], 0, step).0 * source.strides[axis] as usize;
+        source.strides[axis] *= if result[axis] > 1 { step as isize } else { 0 };
+    }
+    source
+}
+
+/// The copy of what is not cropped.
+fn padding(op: &Pad, shape: &[usize], result: &[usize], size: usize) -> Option<StridedCopy> {
+    let (mut source, mut kept, mut corner) = (Source { start: 0, strides: row_major_strides(shape) }, vec![], vec![]);
+    for (axis, pads) in op.pads.iter().enumerate() {
+        let [before, after] = pads.map(|pad| (-pad).max(0) as usize);
+        source.start += before * source.strides[axis] as usize;
+        kept.push(shape[axis].checked_sub(before + after)?);
+        corner.push(pads[0].max(0) as usize);
+    }
+    StridedCopy::new(&kept, size, &source, result, &corner)
+}
+
+fn concat(cx: &Context<'_>, id: NodeId, axis: usize) -> Option<Planned> {
+    let (node, whole) = (&cx.graph[id], cx.shape(id.value()));
+    let (mut corner, mut copies) = (vec![0; whole.len()], Vec::new());
+    for shape in node.present_operands().map(|part| cx.shape(part)) {
+        let source = Source { start: 0, strides: row_major_strides(&shape) };
+        copies.push(StridedCopy::new(&shape, node.ty().elem.dtype().size(), &source, &whole, &corner)?);
+        corner[axis] += shape[axis];
+    }
+    Some(Planned::from_fn("copy", node.present_operands(), move |io| {
+        copies.iter().zip(io.inputs).for_each(|(copy, part)| copy.run(part, io.outputs[0], io.pool));
+    }))
+}

@@ -1,0 +1,33 @@
+//! A channels-first float input, quantized and made channels-last in one pass.
+
+use qcc_ir::ops::{Quantize, Transpose};
+use qcc_ir::{Clamp, ElemType, NodeId};
+use qcc_kernels::Scaling;
+use qcc_kernels::elementwise::quantize_planes;
+
+use super::numbers::encoder;
+use crate::context::Context;
+use crate::step::Planned;
+
+/// With more channels than this, a blocked transpose is faster.
+const MAX_CHANNELS: usize = 8;
+
+/// Takes a quantize and a transpose in either order.
+pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let between = cx.graph[id].operand(0).filter(|&value| cx.graph.only_reader(value) == Some(id))?;
+    let (first, second) = (&cx.graph[between.node()], &cx.graph[id]);
+    let (quantize, transpose) = if first.is::<Quantize>() { (between.node(), second) } else { (id, first) };
+    let (source, elem) = (first.operand(0)?, &second.ty().elem);
+    let shape = cx.shape(source);
+    let fits = cx.graph[quantize].is::<Quantize>()
+        && transpose.op_as() == Some(&Transpose::channels_last(shape.len()))
+        && cx.graph.ty(source).elem == ElemType::F32
+        && elem.dtype().size() == 1
+        && *shape.get(1)? <= MAX_CHANNELS;
+    let encoder = encoder(elem, Scaling::Over(elem.grid().filter(|_| fits)?.scale()), Clamp::NONE)?;
+    let (isa, sizes) = (cx.isa, [shape[1], shape[2..].iter().product()]);
+    let planned = Planned::from_fn("quantize + transpose", [source], move |io| {
+        quantize_planes(isa, &encoder, sizes, bytemuck::cast_slice(io.inputs[0]), io.outputs[0], io.pool);
+    });
+    Some(planned.shown_as(quantize))
+}
