@@ -135,6 +135,38 @@ impl From<std::io::Error> for Error {
     }
 }
 
+impl From<qcc_ir::OpError> for Error {
+    fn from(cause: qcc_ir::OpError) -> Self {
+        let is_unsupported = matches!(cause, qcc_ir::OpError::Unsupported(_));
+        Self::new(if is_unsupported { ErrorKind::Unsupported } else { ErrorKind::Model }, cause)
+    }
+}
+
+impl From<qcc_ir::Error> for Error {
+    fn from(error: qcc_ir::Error) -> Self {
+        Self::from(error.cause().clone()).at_node(error.node())
+    }
+}
+
+impl From<qcc_passes::PassError> for Error {
+    fn from(error: qcc_passes::PassError) -> Self {
+        match error {
+            qcc_passes::PassError::UnknownPass { .. } => Self::options(error),
+            _ => Self::new(ErrorKind::Model, error),
+        }
+    }
+}
+
+impl From<qcc_backend::Error> for Error {
+    fn from(error: qcc_backend::Error) -> Self {
+        match error {
+            qcc_backend::Error::Graph(error) => error.into(),
+            qcc_backend::Error::Unsupported { .. } => Self::new(ErrorKind::Unsupported, error),
+            _ => Self::new(ErrorKind::Run, error),
+        }
+    }
+}
+
 /// Names the file on the failure of any result that converts to ours.
 pub(crate) trait InFile<T> {
     fn in_file(self, path: impl AsRef<Path>) -> Result<T>;

@@ -32,13 +32,14 @@ pub(crate) fn check_writable(path: &Path) -> Result<()> {
     Draft::create(path).map(drop).in_file(path)
 }
 
-/// Removes the half-written files and ends the process.
-pub(crate) fn abandon_drafts_and_exit(status: i32) -> ! {
+/// Removes the half-written files. No other is begun while the result lives.
+#[cfg(unix)]
+pub(crate) fn abandon_drafts() -> impl Sized {
     let drafts = drafts();
     for path in drafts.iter() {
         let _ = fs::remove_file(path);
     }
-    std::process::exit(status)
+    drafts
 }
 
 /// The folder that holds `path`.

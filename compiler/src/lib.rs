@@ -1,9 +1,42 @@
 //! A quantizing compiler for neural networks.
+//!
+//! ```no_run
+//! use qcc::{Model, Session};
+//!
+//! let model = Model::load("model.onnx")?;
+//! let session = Session::new(&model)?;
+//! let outputs = session.run(&qcc::read_inputs("x.npz", session.inputs())?)?;
+//! println!("{:?}", outputs[0].to_f32());
+//! # Ok::<(), qcc::Error>(())
+//! ```
+//!
+//! A [`Compiler`] knows back ends, passes and operators by name, and does the longer jobs. [`ir`], [`passes`] and
+//! [`backend`] hold what is needed to write more of those.
 
+pub mod cli;
+mod compiler;
+mod data;
 mod error;
+mod eval;
 mod files;
+mod formats;
+mod machine;
+mod model;
+mod parallel;
 mod progress;
+mod session;
+mod text;
 
+pub use compiler::Compiler;
+pub use data::{Dataset, Fit, ImageOptions, Layout, NpzWriter, Preset, Samples, read_inputs, read_npz, write_npz};
 pub use error::{Error, ErrorKind, Result};
-pub use files::write_atomically;
+pub use eval::{Accuracy, EvalOptions, Evaluation, Measured, Quality, Thresholds};
+pub use machine::Machine;
+pub use model::{LoadOptions, Model, Port, PortSummary, Summary};
 pub use progress::{Observer, Progress};
+pub use qcc_backend as backend;
+pub use qcc_cpu::Isa;
+pub use qcc_ir as ir;
+pub use qcc_ir::{Graph, Tensor};
+pub use qcc_passes as passes;
+pub use session::{Latency, Runner, Session, SessionOptions, Step};

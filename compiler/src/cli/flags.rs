@@ -1,0 +1,185 @@
+//! Groups of flags that several commands share.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::PossibleValuesParser;
+use qcc_cpu::Isa;
+use qcc_ir::Dim;
+
+use crate::error::{Error, InFile, Result};
+use crate::{Compiler, Dataset, Fit, ImageOptions, Layout, LoadOptions, Model, Preset, SessionOptions};
+
+const MAX_THREADS: i64 = 1024;
+
+/// The model, and how to read it.
+#[derive(Args)]
+pub(super) struct ModelFlags {
+    /// An .onnx, .tflite, .qir or .qcm file
+    #[arg(value_name = "MODEL")]
+    pub path: PathBuf,
+    #[command(flatten)]
+    pub options: LoadFlags,
+}
+
+impl ModelFlags {
+    pub fn load(&self, compiler: &Compiler) -> Result<Model> {
+        compiler.load(&self.path, &self.options.options())
+    }
+}
+
+#[derive(Args)]
+pub(super) struct LoadFlags {
+    /// Fix an input's shape, as in input=1x3x224x224 (? leaves a size free), or a free dimension, as in batch=1
+    #[arg(long, value_name = "NAME=SHAPE", value_parser = parse_shape, help_heading = "Reading the model")]
+    shape: Vec<(String, Vec<Dim>)>,
+    /// Make these tensors the outputs, and leave out what follows them
+    #[arg(long, value_name = "TENSOR", value_delimiter = ',', help_heading = "Reading the model")]
+    cut_at: Vec<String>,
+}
+
+impl LoadFlags {
+    pub fn options(&self) -> LoadOptions {
+        let options = self.cut_at.iter().fold(LoadOptions::default(), LoadOptions::cut_at);
+        self.shape.iter().fold(options, |options, (name, dims)| options.shape(name, dims))
+    }
+}
+
+/// What runs the model.
+#[derive(Args)]
+pub(super) struct BackendFlags {
+    /// What runs the model: cpu (the default), reference, cuda, cuda-emulated, or one that was added
+    #[arg(long, value_name = "NAME", help_heading = "Running")]
+    pub backend: Option<String>,
+    /// How many threads to use [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_THREADS), help_heading = "Running")]
+    threads: Option<u16>,
+    /// The instruction set of the CPU's kernels
+    #[arg(long, ignore_case = true, help_heading = "Running", value_parser = PossibleValuesParser::new(
+        ["auto", "portable", "avx2", "avx-vnni", "avx512-vnni", "neon", "neon-dot"]
+    ))]
+    isa: Option<String>,
+}
+
+impl BackendFlags {
+    /// The compiler and the options that these flags ask for.
+    pub fn apply(&self, mut compiler: Compiler) -> Result<(Compiler, SessionOptions)> {
+        let mut options = SessionOptions::default();
+        if let Some(isa) = &self.isa {
+            compiler = compiler.with_isa(isa.parse::<Isa>().map_err(Error::options)?);
+        }
+        if let Some(backend) = &self.backend {
+            options = options.backend(compiler.backend(backend)?.name());
+        }
+        if let Some(threads) = self.threads {
+            options = options.threads(threads.into());
+        }
+        Ok((compiler, options))
+    }
+}
+
+/// How a data set is read. Each command names the data with a flag of its own.
+#[derive(Args)]
+pub(super) struct DataFlags {
+    /// Use at most N samples, spread evenly over the data
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), help_heading = "Data")]
+    limit: Option<u32>,
+    /// Prepare images as a family of models expects; the flags below override it
+    #[arg(long, ignore_case = true, help_heading = "Folders of images")]
+    preset: Option<Preset>,
+    /// What to do with an image of other proportions [default: crop]
+    #[arg(long, ignore_case = true, help_heading = "Folders of images")]
+    fit: Option<Fit>,
+    /// Scale the shorter side to this size before cropping the middle
+    #[arg(long, value_name = "PIXELS", help_heading = "Folders of images")]
+    resize: Option<u32>,
+    /// The size to feed a model that leaves it free
+    #[arg(long, visible_alias = "crop", value_name = "WxH", value_parser = parse_size, help_heading = "Folders of images")]
+    image_size: Option<[u32; 2]>,
+    /// Where the input has its channels, if its shape does not show it
+    #[arg(long, ignore_case = true, help_heading = "Folders of images")]
+    layout: Option<Layout>,
+    /// Put blue first
+    #[arg(long, help_heading = "Folders of images")]
+    bgr: bool,
+    /// Multiply each pixel, 0 to 255, by this number or fraction [default: 1/255]
+    #[arg(long, value_name = "X", value_parser = parse_fraction, help_heading = "Folders of images")]
+    scale: Option<f32>,
+    /// Then subtract this: one number, or one for each channel
+    #[arg(long, value_name = "R,G,B", value_parser = parse_channels, allow_hyphen_values = true, help_heading = "Folders of images")]
+    mean: Option<[f32; 3]>,
+    /// Then divide by this: one number, or one for each channel
+    #[arg(long, value_name = "R,G,B", value_parser = parse_channels, help_heading = "Folders of images")]
+    std: Option<[f32; 3]>,
+    /// The classes' names in the model's order, one to a line [default: alphabetical]
+    #[arg(long, value_name = "FILE", help_heading = "Folders of images")]
+    classes: Option<PathBuf>,
+}
+
+impl DataFlags {
+    pub fn open(&self, path: &Path) -> Result<Dataset> {
+        let dataset = Dataset::open_with(path, &self.image_options()?)?;
+        Ok(dataset.limit(self.limit.map_or(usize::MAX, |limit| limit as usize)))
+    }
+
+    fn image_options(&self) -> Result<ImageOptions> {
+        let mut options = ImageOptions::default();
+        options = self.preset.into_iter().fold(options, ImageOptions::preset);
+        options = self.fit.into_iter().fold(options, ImageOptions::fit);
+        options = self.resize.into_iter().fold(options, ImageOptions::resize);
+        options = self.image_size.into_iter().fold(options, |options, [width, height]| options.size(width, height));
+        options = self.layout.into_iter().fold(options, ImageOptions::layout);
+        options = self.bgr.then_some(true).into_iter().fold(options, ImageOptions::bgr);
+        options = self.scale.into_iter().fold(options, ImageOptions::scale);
+        options = self.mean.into_iter().fold(options, ImageOptions::mean);
+        options = self.std.into_iter().fold(options, ImageOptions::std);
+        if let Some(path) = &self.classes {
+            let text = std::fs::read_to_string(path).in_file(path)?;
+            options = options
+                .classes(text.trim_start_matches('\u{feff}').lines().map(str::trim).filter(|name| !name.is_empty()));
+        }
+        Ok(options)
+    }
+}
+
+fn parse_shape(text: &str) -> Result<(String, Vec<Dim>), String> {
+    let (name, sizes) = text.rsplit_once('=').ok_or("write it like input=1x3x224x224")?;
+    let dim = |size: &str| match size.trim() {
+        "?" | "-1" => Ok(Dim::UNKNOWN),
+        size => size.parse::<usize>().map(Dim::from).map_err(|_| format!("`{size}` is not a size")),
+    };
+    let sizes = sizes.trim_matches(['[', ']', '(', ')', ' ']).split_terminator(['x', 'X', '×', ',']);
+    Ok((name.into(), sizes.map(dim).collect::<Result<_, _>>()?))
+}
+
+fn parse_size(text: &str) -> Result<[u32; 2], String> {
+    let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
+    width
+        .trim()
+        .parse()
+        .ok()
+        .zip(height.trim().parse().ok())
+        .map(Into::into)
+        .ok_or("write it like 640x480, or 224".into())
+}
+
+fn parse_fraction(text: &str) -> Result<f32, String> {
+    let (above, below) = text.split_once('/').unwrap_or((text, "1"));
+    let parts = above.trim().parse::<f32>().ok().zip(below.trim().parse::<f32>().ok());
+    parts.map(|(above, below)| above / below).ok_or_else(|| format!("`{text}` is not a number like 0.5 or 1/255"))
+}
+
+fn parse_channels(text: &str) -> Result<[f32; 3], String> {
+    let numbers = text.split([',', ' ', '[', ']', '(', ')']).filter(|number| !number.is_empty());
+    match numbers.map(parse_fraction).collect::<Result<Vec<_>, _>>()?[..] {
+        [all] => Ok([all; 3]),
+        [first, second, third] => Ok([first, second, third]),
+        _ => Err("give one number or three, like 0.485,0.456,0.406".into()),
+    }
+}
+
+pub(super) fn parse_seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or("give a number of seconds, 0 or more".into())
+}

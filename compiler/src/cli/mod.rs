@@ -1,0 +1,119 @@
+//! The command line, for the `qcc` binary and for yours.
+//!
+//! ```no_run
+//! fn main() -> std::process::ExitCode {
+//!     qcc::cli::main(qcc::Compiler::new().with_backend(qcc::backend::Reference))
+//! }
+//! ```
+
+mod bench;
+mod eval;
+mod flags;
+mod inspect;
+mod opt;
+mod print;
+mod run;
+#[cfg(unix)]
+mod signals;
+mod trace;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::error::Result;
+use crate::{Compiler, Progress};
+
+const REFUSED: u8 = 1;
+const BAD_USAGE: u8 = 2;
+
+/// A quantizing compiler for neural networks
+#[derive(Parser)]
+#[command(name = "qcc", version, after_help = "Exit status: 0 done, 1 refused or a threshold missed, 2 bad usage.")]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Write a trace that Perfetto opens
+    #[arg(long, global = true, value_name = "FILE.json", help_heading = "Messages")]
+    trace: Option<PathBuf>,
+    /// Show no progress bars and no warnings
+    #[arg(short, long, global = true, help_heading = "Messages")]
+    quiet: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a model on one input or a data set
+    Run(run::Run),
+    /// Measure a model's latency
+    Bench(bench::Bench),
+    /// Measure quality, latency, memory and size, beside the float model
+    Eval(eval::Eval),
+    /// Show what a model file holds
+    Inspect(inspect::Inspect),
+    /// Run named passes and print the IR
+    Opt(opt::Opt),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    fn run(self, compiler: Compiler) -> Result<()> {
+        match self {
+            Self::Run(command) => command.run(compiler),
+            Self::Bench(command) => command.run(compiler),
+            Self::Eval(command) => command.run(compiler),
+            Self::Inspect(command) => command.run(compiler),
+            Self::Opt(command) => command.run(compiler),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Arguments::command(), "qcc", &mut script);
+                print::result(String::from_utf8_lossy(&script))
+            }
+        }
+    }
+}
+
+/// Runs the command that the process was given, with `compiler`'s back ends, passes and operators.
+pub fn main(compiler: Compiler) -> ExitCode {
+    run(compiler, std::env::args_os()).into()
+}
+
+/// Like [`main`], for these arguments, of which the first is the program's name. Returns the exit status.
+///
+/// It takes over the process's interrupt signals, to remove half-written files before the process ends.
+pub fn run(compiler: Compiler, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
+    let Arguments { command, trace, quiet } = match Arguments::try_parse_from(arguments.into_iter().map(Into::into)) {
+        Ok(arguments) => arguments,
+        Err(usage) => {
+            let _ = usage.print();
+            return if usage.use_stderr() { BAD_USAGE } else { 0 };
+        }
+    };
+    #[cfg(unix)]
+    signals::install();
+    let compiler = if quiet { compiler } else { compiler.with_progress(Progress::terminal()) };
+    let outcome = match trace {
+        Some(path) => trace::record(&path, || command.run(compiler)),
+        None => command.run(compiler),
+    };
+    outcome.map_or_else(
+        |error| {
+            print::remark(format_args!("error: {error}"));
+            REFUSED
+        },
+        |()| 0,
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_are_consistent() {
+        Arguments::command().debug_assert();
+    }
+}

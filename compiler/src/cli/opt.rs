@@ -1,0 +1,84 @@
+//! `qcc opt`.
+
+use std::path::PathBuf;
+
+use qcc_ir::Graph;
+use qcc_passes::{Context, RemarkKind};
+
+use super::flags::LoadFlags;
+use super::print;
+use crate::Compiler;
+use crate::error::Result;
+use crate::text::Columns;
+
+#[derive(clap::Args)]
+pub(super) struct Opt {
+    /// An .onnx, .tflite, .qir or .qcm file
+    #[arg(required_unless_present = "list_passes")]
+    model: Option<PathBuf>,
+    /// The passes to run, in order
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    passes: Vec<String>,
+    /// Write the result to a model file, in place of printing it
+    #[arg(short, long, value_name = "OUT.qir")]
+    output: Option<PathBuf>,
+    /// Print the values of large constants too, so that the text can be read back
+    #[arg(long)]
+    all_values: bool,
+    /// List the passes
+    #[arg(long)]
+    list_passes: bool,
+    /// Print the IR on standard error after these passes, or after all
+    #[arg(long, value_name = "PASS|all", value_delimiter = ',')]
+    print_after: Vec<String>,
+    /// Make only the first N rewrites, to find the one at fault by bisection
+    #[arg(long, value_name = "N")]
+    stop_after: Option<usize>,
+    /// Say what each pass did or declined to do, and why
+    #[arg(long)]
+    remarks: bool,
+    #[command(flatten)]
+    reading: LoadFlags,
+}
+
+impl Opt {
+    pub fn run(self, compiler: Compiler) -> Result<()> {
+        let Some(path) = self.model.as_ref().filter(|_| !self.list_passes) else {
+            let mut list = Columns::left_aligned();
+            compiler.passes().passes().for_each(|pass| list.row([pass.name(), pass.summary()]));
+            return print::result(list);
+        };
+        let pipeline = compiler.passes().select(self.passes.iter().map(|name| name.trim()))?;
+        compiler.passes().select(self.print_after.iter().filter(|name| *name != "all"))?;
+        let model = compiler.load(path, &self.reading.options())?;
+        let (mut graph, mut context) = (model.graph().clone(), self.context());
+        let outcome = pipeline.run(&mut graph, &mut context);
+        for remark in context.remarks().iter().filter(|remark| self.remarks || remark.kind == RemarkKind::Warning) {
+            print::remark(remark);
+        }
+        outcome.map_err(|error| model.blame(error))?;
+        if self.stop_after.is_some() {
+            print::remark(format_args!("made {} rewrites", context.rewrite_count()));
+        }
+        match &self.output {
+            Some(path) => model.with_graph(graph).save(path),
+            None if self.all_values => print::result(graph),
+            None => print::result(readable(&graph)),
+        }
+    }
+
+    fn context(&self) -> Context {
+        let shown = self.print_after.clone();
+        let context = Context::new().after_each(move |pass, graph| {
+            if shown.iter().any(|name| name == pass || name == "all") {
+                print::remark(format_args!("after {pass}:\n{}", readable(graph)));
+            }
+        });
+        self.stop_after.into_iter().fold(context, Context::stop_after)
+    }
+}
+
+/// The text form without the values of large constants.
+fn readable(graph: &Graph) -> String {
+    qcc_ir::text::split(graph).text(None)
+}

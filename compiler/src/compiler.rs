@@ -1,0 +1,124 @@
+//! The back ends, passes and operators that are known by name.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use qcc_backend::{Backend, Reference};
+use qcc_cpu::{Cpu, Isa};
+use qcc_ir::{Operator, Registry};
+use qcc_passes::{Pass, Pipeline};
+
+use crate::error::{Error, Result, listed, quoted};
+use crate::{LoadOptions, Model, Progress, Session, SessionOptions};
+
+/// Where every job starts. It knows qcc's own back ends, passes and operators, and any that are added to it.
+///
+/// Give one to [`cli::main`](crate::cli::main) to get the whole command line with your additions.
+#[derive(Clone)]
+pub struct Compiler {
+    isa: Isa,
+    /// The first is the default.
+    backends: Vec<Arc<dyn Backend>>,
+    passes: Pipeline,
+    operators: Registry,
+    progress: Progress,
+}
+
+fn own_backends(isa: Isa) -> Vec<Arc<dyn Backend>> {
+    vec![Arc::new(Cpu::new(isa)), Arc::new(Reference)]
+}
+
+impl Default for Compiler {
+    fn default() -> Self {
+        let (isa, passes) = (Isa::best(), Pipeline::new());
+        Self { isa, backends: own_backends(isa), passes, operators: Registry::default(), progress: Progress::default() }
+    }
+}
+
+impl Compiler {
+    /// A compiler with only qcc's own parts, which reports no progress.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a back end for `--backend` and `--target`. It replaces one of the same name.
+    #[must_use]
+    pub fn with_backend(mut self, backend: impl Backend + 'static) -> Self {
+        self.register(Arc::new(backend));
+        self
+    }
+
+    /// Adds a pass for `qcc opt --passes`.
+    #[must_use]
+    pub fn with_pass(self, pass: impl Pass + Send + Sync + 'static) -> Self {
+        Self { passes: self.passes.with(pass), ..self }
+    }
+
+    /// Adds an operator that `.qir` and `.qcm` files may hold. `prototype` has the default of each attribute.
+    #[must_use]
+    pub fn with_operator(mut self, prototype: impl Operator + Clone) -> Self {
+        self.operators.register(prototype);
+        self
+    }
+
+    /// Makes the `cpu` back end use this instruction set, in place of the best that the processor has.
+    #[must_use]
+    pub fn with_isa(mut self, isa: Isa) -> Self {
+        own_backends(isa).into_iter().filter(|own| own.name() == "cpu").for_each(|cpu| self.register(cpu));
+        Self { isa, ..self }
+    }
+
+    /// Says where progress and warnings go.
+    #[must_use]
+    pub fn with_progress(self, progress: Progress) -> Self {
+        Self { progress, ..self }
+    }
+
+    fn register(&mut self, backend: Arc<dyn Backend>) {
+        match self.backends.iter_mut().find(|known| known.name() == backend.name()) {
+            Some(known) => *known = backend,
+            None => self.backends.push(backend),
+        }
+    }
+
+    /// The back end called `name`.
+    pub fn backend(&self, name: &str) -> Result<&Arc<dyn Backend>> {
+        self.backends.iter().find(|backend| backend.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            Error::options(format!("there is no back end {}", quoted(name)))
+                .with_help(format!("choose from {}", listed(self.backend_names())))
+        })
+    }
+
+    /// The names of the back ends. The first is the default.
+    pub fn backend_names(&self) -> Vec<&str> {
+        self.backends.iter().map(|backend| backend.name()).collect()
+    }
+
+    /// Every pass that is known by name.
+    pub fn passes(&self) -> &Pipeline {
+        &self.passes
+    }
+
+    /// Every operator that is known by name.
+    pub fn operators(&self) -> &Registry {
+        &self.operators
+    }
+
+    pub(crate) fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    pub(crate) fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    /// Reads an `.onnx`, `.tflite`, `.qir` or `.qcm` file.
+    pub fn load(&self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<Model> {
+        Model::load_with(path.as_ref(), options, &self.operators)
+    }
+
+    /// Makes `model` ready to run.
+    pub fn session(&self, model: &Model, options: &SessionOptions) -> Result<Session> {
+        Session::with_compiler(self, model, options)
+    }
+}

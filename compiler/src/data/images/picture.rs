@@ -1,0 +1,74 @@
+//! Decoding a picture and bringing it to size.
+
+use std::path::Path;
+
+use image::imageops::FilterType;
+use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, Rgb, RgbImage};
+
+use super::options::{Fit, Settings};
+use crate::error::{Error, Result};
+
+pub(super) const MAX_SIDE: u32 = 1 << 14;
+/// The margin that YOLO's family trains with.
+const LETTERBOX_GREY: u8 = 114;
+
+/// The picture upright and in RGB. The content decides the format, since many a `.jpg` is a PNG.
+pub(super) fn decode(path: &Path) -> Result<RgbImage> {
+    let reader = ImageReader::open(path)?.with_guessed_format()?;
+    let decode = || {
+        let mut decoder = reader.into_decoder()?;
+        Limits::default().reserve(decoder.total_bytes())?;
+        let orientation = decoder.orientation()?;
+        let mut picture = DynamicImage::from_decoder(decoder)?;
+        picture.apply_orientation(orientation);
+        Ok(picture.into_rgb8())
+    };
+    decode().map_err(|error: ImageError| {
+        Error::data(format!("cannot read this image: {}", error.to_string().trim()))
+            .with_help("take it out of the folder, or save it again as a JPEG or PNG of under 512 MiB of pixels")
+    })
+}
+
+/// Brings `picture` to `size`, a width and a height. `shorter_side` is its size before a crop.
+pub(super) fn fit(picture: RgbImage, size: [u32; 2], shorter_side: Option<u32>, settings: &Settings) -> RgbImage {
+    let own = [picture.width(), picture.height()].map(f64::from);
+    let [across, down] = [0, 1].map(|axis| f64::from(size[axis]) / own[axis]);
+    match settings.fit {
+        Fit::Stretch => resize(picture, size),
+        Fit::Letterbox => {
+            let scaled = own.map(|side| ((side * across.min(down)).round() as u32).max(1));
+            let mut canvas = RgbImage::from_pixel(size[0], size[1], Rgb([LETTERBOX_GREY; 3]));
+            let [left, top] = [0, 1].map(|axis| i64::from((size[axis] - scaled[axis]) / 2));
+            image::imageops::replace(&mut canvas, &resize(picture, scaled), left, top);
+            canvas
+        }
+        Fit::Crop => {
+            let covering = across.max(down);
+            let factor =
+                shorter_side.map_or(covering / settings.crop_share, |side| f64::from(side) / own[0].min(own[1]));
+            crop(picture, size, factor.max(covering))
+        }
+    }
+}
+
+fn crop(picture: RgbImage, size: [u32; 2], factor: f64) -> RgbImage {
+    // A sliver would scale to something enormous, so what lies far outside the crop goes first.
+    let kept = size.map(|side| (4.0 * f64::from(side) / factor).ceil() as u32);
+    let picture = middle(picture, kept);
+    let own = [picture.width(), picture.height()];
+    let scaled = [0, 1].map(|axis| ((f64::from(own[axis]) * factor + 1e-6) as u32).max(size[axis]));
+    middle(resize(picture, scaled), size)
+}
+
+fn middle(picture: RgbImage, [width, height]: [u32; 2]) -> RgbImage {
+    let [left, top] = [picture.width().saturating_sub(width), picture.height().saturating_sub(height)]
+        .map(|spare| (f64::from(spare) / 2.0).round_ties_even() as u32);
+    DynamicImage::from(picture).crop_imm(left, top, width, height).into_rgb8()
+}
+
+pub(super) fn resize(picture: RgbImage, [width, height]: [u32; 2]) -> RgbImage {
+    if picture.dimensions() == (width, height) {
+        return picture;
+    }
+    DynamicImage::from(picture).resize_exact(width, height, FilterType::Triangle).into_rgb8()
+}

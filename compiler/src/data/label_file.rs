@@ -1,0 +1,197 @@
+//! `labels.csv`: which class, and perhaps which group, each file of a folder belongs to.
+
+use std::collections::HashMap;
+
+use crate::error::{Error, Result, quoted};
+
+const SEPARATORS: [u8; 5] = *b",;\t| ";
+const FILE_HEADINGS: [&str; 12] = [
+    "file",
+    "files",
+    "filename",
+    "filepath",
+    "path",
+    "image",
+    "imagename",
+    "imagepath",
+    "imagefile",
+    "imageid",
+    "img",
+    "name",
+];
+const LABEL_HEADINGS: [&str; 9] =
+    ["label", "labels", "labelid", "classid", "classindex", "class", "target", "category", "classname"];
+const GROUP_HEADINGS: [&str; 2] = ["group", "groups"];
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Row {
+    pub line: u64,
+    /// Position in the folder's list of files.
+    pub file: usize,
+    pub label: Option<String>,
+    pub group: Option<String>,
+}
+
+struct Columns {
+    file: usize,
+    label: Option<usize>,
+    group: Option<usize>,
+}
+
+struct Line {
+    number: u64,
+    cells: Vec<String>,
+}
+
+/// Reads the rows of `text`, finding each among `files`, whose paths are relative to the folder.
+pub(super) fn parse(text: &str, files: &[String]) -> Result<Vec<Row>> {
+    let finder = Finder::new(files);
+    let (lines, columns, start) = SEPARATORS
+        .iter()
+        .find_map(|&separator| {
+            let lines = split(text, separator)?;
+            let (columns, start) = locate_table(&lines, &finder)?;
+            Some((lines, columns, start))
+        })
+        .ok_or_else(|| {
+            Error::data("found neither a header nor a row that names one of the folder's files")
+                .with_help("start the file with the line `file,label`, then give one row for each file")
+        })?;
+    let header = start.checked_sub(1).map(|header| &lines[header].cells);
+    let width = header.unwrap_or_else(|| &lines[start].cells).len();
+    let mut rows: Vec<Row> = Vec::new();
+    let mut seen = HashMap::new();
+    for line in lines[start..].iter().filter(|line| Some(&line.cells) != header) {
+        let row = read_row(line, &columns, width, &finder)
+            .map_err(|error| error.within(format_args!("line {}", line.number)))?;
+        let first = *seen.entry(row.file).or_insert(rows.len());
+        match rows.get(first) {
+            None => rows.push(row),
+            Some(earlier) if (&earlier.label, &earlier.group) == (&row.label, &row.group) => {}
+            Some(earlier) => {
+                let name = quoted(&files[row.file]);
+                return Err(Error::data(format!("lines {} and {} disagree about {name}", earlier.line, row.line))
+                    .with_help("keep one row for each file"));
+            }
+        }
+    }
+    Ok(rows)
+}
+
+fn read_row(line: &Line, columns: &Columns, width: usize, finder: &Finder) -> Result<Row> {
+    let cell = |column: Option<usize>| line.cells.get(column?).filter(|cell| !cell.is_empty()).cloned();
+    let name = cell(Some(columns.file)).ok_or_else(|| Error::data("the file's name is missing"))?;
+    let file = finder.find(&name).ok_or_else(|| {
+        Error::data(format!("{} is not one of the folder's files", quoted(&name)))
+            .with_help("correct the name or remove the row")
+    })?;
+    if line.cells.len() > width {
+        return Err(Error::data(format!("{} cells, where the table has {width} columns", line.cells.len()))
+            .with_help("put quotes around a value that holds the separator"));
+    }
+    Ok(Row { line: line.number, file, label: cell(columns.label), group: cell(columns.group) })
+}
+
+/// The lines that hold something, without their empty cells at the end.
+fn split(text: &str, separator: u8) -> Option<Vec<Line>> {
+    let mut reader = csv::ReaderBuilder::new();
+    reader.delimiter(separator).has_headers(false).flexible(true);
+    let mut lines = Vec::new();
+    for record in reader.from_reader(text.as_bytes()).records() {
+        let record = record.ok()?;
+        let cells = record.iter().map(|cell| cell.trim().trim_matches(['"', '\'']).trim().to_owned());
+        let mut cells: Vec<_> = cells.filter(|cell| separator != b' ' || !cell.is_empty()).collect();
+        while cells.pop_if(|cell| cell.is_empty()).is_some() {}
+        if cells.first().is_some_and(|cell| !cell.starts_with('#') || cells.len() > 1 && cell.len() == 1) {
+            lines.push(Line { number: record.position()?.line(), cells });
+        }
+    }
+    Some(lines)
+}
+
+/// The columns and the first row of data, skipping any title above them.
+fn locate_table(lines: &[Line], finder: &Finder) -> Option<(Columns, usize)> {
+    lines.iter().enumerate().find_map(|(index, line)| {
+        if let Some(columns) = read_header(&line.cells) {
+            return Some((columns, index + 1));
+        }
+        // Without a header that we know, only two columns leave no doubt about which is the label.
+        let [first, second] = line.cells.as_slice() else { return None };
+        let file = [first, second].iter().position(|cell| cell.contains('.') && finder.find(cell).is_some())?;
+        Some((Columns { file, label: Some(1 - file), group: None }, index))
+    })
+}
+
+fn read_header(cells: &[String]) -> Option<Columns> {
+    let plain = |cell: &String| cell.to_lowercase().replace([' ', '_', '-', '\u{a0}'], "");
+    let headings: Vec<_> = cells.iter().map(plain).collect();
+    let column = |names: &[&str]| names.iter().find_map(|name| headings.iter().position(|heading| heading == name));
+    let columns =
+        Columns { file: column(&FILE_HEADINGS)?, label: column(&LABEL_HEADINGS), group: column(&GROUP_HEADINGS) };
+    (columns.label.is_some() || columns.group.is_some()).then_some(columns)
+}
+
+/// Finds a file by its path or, where only one fits, in another letter case or without its folder or extension.
+struct Finder<'a> {
+    exact: HashMap<&'a str, usize>,
+    loose: HashMap<String, Option<usize>>,
+}
+
+impl<'a> Finder<'a> {
+    fn new(files: &'a [String]) -> Self {
+        let mut loose = HashMap::new();
+        for (index, file) in files.iter().enumerate() {
+            let path = file.to_lowercase();
+            let name = path.rsplit('/').next().unwrap_or(&path);
+            let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
+            for key in [&path, name, stem] {
+                let slot = loose.entry(key.to_owned()).or_insert(Some(index));
+                *slot = slot.filter(|&other| other == index);
+            }
+        }
+        Self { exact: files.iter().map(String::as_str).zip(0..).collect(), loose }
+    }
+
+    fn find(&self, name: &str) -> Option<usize> {
+        let path = name.replace('\\', "/");
+        let mut tails = std::iter::successors(Some(path.as_str()), |path| Some(path.split_once('/')?.1));
+        tails.find_map(|tail| self.exact.get(tail).copied().or_else(|| *self.loose.get(&tail.to_lowercase())?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Vec<(usize, String)>> {
+        let files = ["a.png".to_owned(), "cats/b.JPG".to_owned()];
+        Ok(parse(text, &files)?.into_iter().map(|row| (row.file, row.label.unwrap())).collect())
+    }
+
+    #[test]
+    fn files_as_people_save_them_read_alike() {
+        for text in [
+            "file,label\ncats/b.JPG,7\na.png,3\n",
+            "\u{feff}File Name;Class\r\n\r\ncats\\b.jpg;7\r\n;\r\nA.PNG ; 3",
+            "Test set, March\n\nlabel\tnote\tfile\n7\tblurred\tb\n3\t\t./a.png\n",
+            "cats/b.JPG 7\na.png   3\n",
+            ",\"file\",\"label\",\n0, \"/data/cats/b.JPG\",7,\n1,a.png,3,\n1,a.png,3\n",
+            "# by size\npicture,answer\nb.JPG,7\na.png,3\n",
+        ] {
+            assert_eq!(read(text).unwrap(), [(1, "7".into()), (0, "3".into())], "{text:?}");
+        }
+    }
+
+    #[test]
+    fn doubtful_rows_are_refused_by_line() {
+        for (text, cause) in [
+            ("file,label\na.png,3\nc.png,1\n", "line 3: `c.png` is not one"),
+            ("file,label\na.png,3\na.png,4\n", "lines 2 and 3 disagree"),
+            ("file,label\na.png,1,000\n", "line 2: 3 cells"),
+            ("a.png,3,4\n", "neither a header"),
+        ] {
+            let error = read(text).unwrap_err();
+            assert!(error.message().contains(cause), "{error}");
+        }
+    }
+}

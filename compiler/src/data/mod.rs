@@ -1,0 +1,114 @@
+//! Data sets: NumPy files, folders of them, folders of images, and arrays in memory.
+
+mod convert;
+mod folder;
+mod hash;
+mod images;
+mod label_file;
+mod numpy;
+mod samples;
+mod table;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub(crate) use convert::convert;
+use folder::Folder;
+pub(crate) use hash::{MARKS_KEY, SampleHash, record_calibration_set, recorded_calibration_samples};
+pub use images::{Fit, ImageOptions, Layout, Preset};
+pub use numpy::{NpzWriter, write_npz};
+use qcc_ir::Tensor;
+pub use samples::Samples;
+pub(crate) use table::take_rows;
+use table::{Column, Table};
+
+use crate::Port;
+use crate::error::{InFile, Result, quoted};
+
+/// Samples for calibrating, training or evaluating. Files are read a sample at a time, so any size will do.
+///
+/// Arrays are named after the model's inputs and hold samples along axis 0. `labels` and `groups` are optional.
+#[derive(Clone)]
+pub struct Dataset {
+    source: Source,
+    limit: usize,
+}
+
+#[derive(Clone)]
+enum Source {
+    Tables(Vec<Arc<Table>>),
+    Folder(Arc<Folder>, ImageOptions),
+}
+
+fn columns(arrays: impl IntoIterator<Item = (impl Into<String>, Tensor)>) -> Vec<Column> {
+    arrays.into_iter().map(|(name, tensor)| Column::Memory(name.into(), tensor)).collect()
+}
+
+impl Dataset {
+    /// Opens an `.npy` or `.npz` file, a folder of them, or a folder of images.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path, &ImageOptions::default())
+    }
+
+    /// Like [`open`](Self::open), and says how images are prepared.
+    pub fn open_with(path: impl AsRef<Path>, images: &ImageOptions) -> Result<Self> {
+        let path = path.as_ref();
+        if !path.is_dir() {
+            return Ok(Self::from_tables([Table::open(path)?]));
+        }
+        let folder = Folder::open(path, images.classes.as_deref())?;
+        Ok(Self { source: Source::Folder(Arc::new(folder), images.clone()), limit: usize::MAX })
+    }
+
+    /// Arrays in memory, as an `.npz` file would hold them.
+    pub fn from_arrays(arrays: impl IntoIterator<Item = (impl Into<String>, Tensor)>) -> Self {
+        Self::from_batches([arrays])
+    }
+
+    /// Batches in memory, which may differ in shape, as a folder of `.npz` files would hold them.
+    pub fn from_batches(
+        batches: impl IntoIterator<Item = impl IntoIterator<Item = (impl Into<String>, Tensor)>>,
+    ) -> Self {
+        Self::from_tables(batches.into_iter().map(|arrays| Table::new(columns(arrays))))
+    }
+
+    pub(crate) fn embedded(npz: &'static [u8]) -> Result<Self> {
+        Ok(Self::from_tables([Table::new(numpy::open_embedded(npz)?.into_iter().map(Column::Stored).collect())]))
+    }
+
+    fn from_tables(tables: impl IntoIterator<Item = Table>) -> Self {
+        Self { source: Source::Tables(tables.into_iter().map(Arc::new).collect()), limit: usize::MAX }
+    }
+
+    /// At most `count` samples, spread evenly, so that a set sorted by class keeps its mix.
+    #[must_use]
+    pub fn limit(self, count: usize) -> Self {
+        Self { limit: count, ..self }
+    }
+
+    /// Matches the data against a model's inputs. Fails if a name or a shape does not fit, or there is no sample.
+    pub fn samples(&self, inputs: &[Port]) -> Result<Samples> {
+        Samples::new(self, inputs)
+    }
+}
+
+/// Reads every array of an `.npz` file, or the one of an `.npy` file, whose name is then empty.
+pub fn read_npz(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
+    let table = Table::open(path.as_ref())?;
+    table.read_all().map_err(|error| table.blame(error))
+}
+
+/// Reads one inference from a file: an array for each of `inputs`, in its shape and in a type that converts to its own.
+pub fn read_inputs(path: impl AsRef<Path>, inputs: &[Port]) -> Result<Vec<Tensor>> {
+    let (path, table) = (path.as_ref(), Table::open(path.as_ref())?);
+    let tensors = table.read_whole(inputs).in_file(path)?;
+    convert_inputs(&tensors, inputs).in_file(path)?;
+    Ok(tensors)
+}
+
+pub(crate) fn convert_inputs(tensors: &[Tensor], inputs: &[Port]) -> Result<Vec<Tensor>> {
+    let converted = |(tensor, input): (&Tensor, &Port)| {
+        convert(tensor, &input.ty.elem).map_err(|error| error.within(format_args!("input {}", quoted(&input.name))))
+    };
+    tensors.iter().zip(inputs).map(converted).collect()
+}

@@ -1,0 +1,10 @@
+//! NumPy's `.npy` and `.npz` files.
+
+mod element;
+mod header;
+mod read;
+mod storage;
+mod write;
+
+pub(super) use read::{StoredArray, open, open_embedded};
+pub use write::{NpzWriter, write_npz};

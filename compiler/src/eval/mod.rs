@@ -1,0 +1,163 @@
+//! Evaluation: a model beside the one it was made from, on the same samples.
+
+mod clipping;
+mod display;
+mod evaluation;
+mod interval;
+mod options;
+mod scoring;
+mod tally;
+
+pub use evaluation::{Accuracy, Evaluation, Measured, Quality};
+pub use options::{EvalOptions, Thresholds};
+use scoring::{Contender, Scoring, Totals};
+use tally::Tally;
+
+use crate::error::{Error, Result};
+use crate::machine::peak_memory_bytes;
+use crate::{Compiler, Dataset, Model, Samples};
+
+const FORMAT_VERSION: u32 = 1;
+
+impl Compiler {
+    /// Measures `model` on `data`. A missed threshold is part of the result: see [`Evaluation::check`].
+    pub fn evaluate(&self, model: &Model, data: &Dataset, options: &EvalOptions) -> Result<Evaluation> {
+        let _span = tracing::info_span!("evaluate").entered();
+        let contender = |model| -> Result<_> {
+            let samples = data.samples(&Model::inputs(model))?;
+            Ok(Contender { model, session: self.session(model, &options.session)?, samples })
+        };
+        let own = contender(model)?;
+        let against =
+            options.against.as_ref().or(options.outputs.as_ref().map(|_| model)).map(contender).transpose()?;
+        let given = options.outputs.as_ref().map(|outputs| given_outputs(outputs, data, model)).transpose()?;
+        check_request(options, &own, against.as_ref())?;
+        let scoring =
+            Scoring { own: &own, given: given.as_ref(), against: against.as_ref(), label_offset: options.label_offset };
+        let totals = scoring.run(self.progress())?;
+
+        let contenders: Vec<_> = [Some(&own), against.as_ref()].into_iter().flatten().collect();
+        let mut measured = measure(&contenders, options)?.into_iter();
+        let quality = |name: String, tally: &Tally| Quality::new(name, tally, against.is_some());
+        let class_name = |class: usize| {
+            let label = usize::try_from(class as i64 - options.label_offset).ok();
+            label.and_then(|label| own.samples.class_names().get(label).cloned()).unwrap_or_else(|| class.to_string())
+        };
+        let inputs = model.inputs();
+        let mut evaluation = Evaluation {
+            format_version: FORMAT_VERSION,
+            machine: own.session.machine(),
+            samples: totals.rows,
+            model: measured.next().expect("the model under test is measured"),
+            against: measured.next(),
+            outputs: model
+                .outputs()
+                .into_iter()
+                .zip(&totals.outputs)
+                .map(|(port, tally)| quality(port.name, tally))
+                .collect(),
+            classes: worst_first(totals.classes.iter().map(|(&class, tally)| quality(class_name(class), tally))),
+            groups: worst_first(totals.groups.iter().map(|(group, tally)| quality(group.clone(), tally))),
+            clipped: totals
+                .ranges
+                .iter()
+                .map(|range| (inputs[range.input].name.clone(), range.clipped_percent()))
+                .collect(),
+            peak_memory_bytes: peak_memory_bytes(),
+            warnings: Vec::new(),
+            thresholds: options.thresholds.clone(),
+            missed: Vec::new(),
+        };
+        evaluation.missed = evaluation.find_missed()?;
+        evaluation.warnings = warnings(&evaluation, &totals, &own.samples);
+        evaluation.warnings.iter().for_each(|warning| self.progress().warn(warning));
+        Ok(evaluation)
+    }
+}
+
+fn given_outputs(outputs: &Dataset, data: &Dataset, model: &Model) -> Result<Samples> {
+    let count = |data: &Dataset, ports| Ok::<_, Error>(data.clone().limit(usize::MAX).samples(ports)?.len());
+    let (input_ports, output_ports) = (model.inputs(), model.outputs());
+    let (given, needed) = (count(outputs, &output_ports)?, count(data, &input_ports)?);
+    if given != needed {
+        return Err(Error::data(format!("there are outputs for {given} samples, but the data has {needed}"))
+            .with_help("give the outputs of all the samples, in the data's order, joined along axis 0"));
+    }
+    Ok(outputs.clone().limit(data.samples(&input_ports)?.len()).samples(&output_ports)?.allow_non_finite())
+}
+
+/// Refuses now what could only be refused after all the samples had run.
+fn check_request(options: &EvalOptions, own: &Contender, against: Option<&Contender>) -> Result<()> {
+    let Thresholds { max_drop, min_sqnr, max_ms, .. } = options.thresholds;
+    let problem = match against {
+        _ if [max_drop, min_sqnr, max_ms].iter().flatten().any(|limit| limit.is_nan()) => {
+            "a threshold must be a number"
+        }
+        None if max_drop.or(min_sqnr).is_some() => {
+            "`--max-drop` and `--min-sqnr` need a model to compare with: give `--against`"
+        }
+        _ if max_drop.is_some() && !own.samples.has_labels() => {
+            "`--max-drop` needs labels; without them, use `--min-sqnr`"
+        }
+        _ if max_ms.is_some() && options.outputs.is_some() => {
+            "`--max-ms` cannot apply to outputs that were made elsewhere"
+        }
+        Some(against)
+            if against.samples.rows(0)? != own.samples.rows(0)? || against.samples.len() != own.samples.len() =>
+        {
+            "the two models take batches of different sizes: make them alike with `--shape`"
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::options(problem))
+}
+
+fn measure(contenders: &[&Contender], options: &EvalOptions) -> Result<Vec<Measured>> {
+    let unmeasured =
+        |contender: &&Contender| Measured { summary: contender.model.summary(), latency: None, memory_bytes: None };
+    let mut measured: Vec<_> = contenders.iter().map(unmeasured).collect();
+    if options.outputs.is_none() {
+        let jobs = contenders.iter().map(|contender| Ok((&contender.session, contender.samples.get(0)?)));
+        let jobs: Vec<_> = jobs.collect::<Result<_>>()?;
+        let latencies = crate::session::time_in_turns(&jobs, options.timing)?;
+        for ((measured, latency), (session, inputs)) in measured.iter_mut().zip(latencies).zip(&jobs) {
+            measured.latency = Some(latency);
+            measured.memory_bytes = Some(session.memory_bytes(inputs)?);
+        }
+    }
+    Ok(measured)
+}
+
+fn worst_first(parts: impl Iterator<Item = Quality>) -> Vec<Quality> {
+    let mut parts: Vec<_> = parts.collect();
+    parts.sort_by(|a, b| {
+        a.merit().iter().zip(b.merit()).fold(std::cmp::Ordering::Equal, |order, (a, b)| order.then(a.total_cmp(&b)))
+    });
+    parts
+}
+
+fn warnings(evaluation: &Evaluation, totals: &Totals, samples: &Samples) -> Vec<String> {
+    let mut warnings = samples.warnings().to_vec();
+    warnings.extend(
+        totals.ranges.iter().filter_map(|range| range.warning(&evaluation.model.summary.inputs[range.input].name)),
+    );
+    if totals.has_calibration_samples {
+        warnings.push(
+            "the test data holds samples that the model was calibrated on, so these figures may flatter it".into(),
+        );
+    }
+    // Timings of equal models differ by a few percent.
+    if let Some(ratio) = evaluation.speed_up().filter(|&ratio| ratio < 0.95) {
+        warnings.push(format!(
+            "the model is slower than the one it is compared with ({ratio:.2}x the speed); `qcc bench --profile` shows where the time goes"
+        ));
+    }
+    if !totals.outputs.iter().any(Tally::fits_labels) {
+        match (samples.has_labels(), &evaluation.against) {
+            (true, _) => warnings.push("the labels fit the shape of no output, so they were not used".into()),
+            (false, None) => warnings.push("quality was not measured: give labels, or a model to compare with".into()),
+            (false, Some(_)) => {}
+        }
+    }
+    warnings
+}

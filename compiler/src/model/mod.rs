@@ -1,0 +1,130 @@
+//! A model: a graph, and the file that it came from.
+
+mod float_ops;
+mod load_options;
+mod summary;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+pub(crate) use float_ops::float_nodes;
+pub use load_options::LoadOptions;
+use qcc_ir::{Graph, Registry, TensorType};
+pub use summary::{PortSummary, Summary};
+
+use crate::error::{Error, InFile, Result};
+use crate::formats;
+
+/// One input or output of a model.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Port {
+    /// The name that arrays are matched by.
+    pub name: String,
+    /// Its elements and shape, which may have free dimensions.
+    pub ty: TensorType,
+}
+
+/// A network at any stage: float, simulated, integer or a mixture. Cloning shares the weights.
+#[derive(Clone, Debug)]
+pub struct Model {
+    graph: Graph,
+    path: Option<PathBuf>,
+}
+
+impl From<Graph> for Model {
+    fn from(graph: Graph) -> Self {
+        Self { graph, path: None }
+    }
+}
+
+impl Model {
+    /// Reads an `.onnx`, `.tflite`, `.qir` or `.qcm` file. [`Compiler::load`](crate::Compiler::load) takes options.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(path.as_ref(), &LoadOptions::default(), &Registry::default())
+    }
+
+    pub(crate) fn load_with(path: &Path, options: &LoadOptions, registry: &Registry) -> Result<Self> {
+        let _span = tracing::info_span!("load", name = %path.display()).entered();
+        let graph = formats::load(path, options, registry).and_then(|graph| options.apply(graph)).in_file(path)?;
+        Ok(Self { graph, path: Some(path.into()) })
+    }
+
+    /// Writes the format that `path` ends in. After a failure, an older file is as it was.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let _span = tracing::info_span!("save", name = %path.display()).entered();
+        formats::save(&self.graph, path).in_file(path)
+    }
+
+    /// The graph.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// The graph, for changing.
+    pub fn into_graph(self) -> Graph {
+        self.graph
+    }
+
+    /// The file that it was read from.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    /// The inputs, in order.
+    pub fn inputs(&self) -> Vec<Port> {
+        let port = |&value| Port { name: self.graph.value_name(value).into(), ty: self.graph.ty(value).clone() };
+        self.graph.inputs().iter().map(port).collect()
+    }
+
+    /// The outputs, in order.
+    pub fn outputs(&self) -> Vec<Port> {
+        let outputs = self.graph.outputs().iter();
+        outputs.map(|output| Port { name: output.name.clone(), ty: self.graph.ty(output.value).clone() }).collect()
+    }
+
+    /// The names of the nodes that compute in float.
+    ///
+    /// Quantizing inputs, dequantizing outputs, and moving values before the one or after the other do not count.
+    pub fn float_ops(&self) -> Vec<String> {
+        float_nodes(&self.graph).into_iter().map(|id| self.graph[id].name().into()).collect()
+    }
+
+    /// Whether there are no [`float_ops`](Self::float_ops).
+    pub fn is_integer_only(&self) -> bool {
+        float_nodes(&self.graph).is_empty()
+    }
+
+    /// What the model holds, as `qcc inspect` shows it.
+    pub fn summary(&self) -> Summary {
+        Summary::of(self)
+    }
+
+    /// The model with every input and intermediate tensor as an output too, for checking another runtime against it.
+    pub fn with_all_outputs(&self) -> Self {
+        let mut graph = self.graph.clone();
+        graph.remove_dead();
+        let mut taken: HashMap<_, _> =
+            graph.outputs().iter().map(|output| (output.name.clone(), output.value)).collect();
+        for (value, mut name) in graph.unique_names() {
+            while taken.get(&name).is_some_and(|&other| other != value) {
+                name.push('\'');
+            }
+            if graph.constant(value).is_none() && taken.insert(name.clone(), value).is_none() {
+                graph.add_output(&name, value);
+            }
+        }
+        self.with_graph(graph)
+    }
+
+    /// Another graph that messages attribute to this model's file.
+    pub(crate) fn with_graph(&self, graph: Graph) -> Self {
+        Self { graph, path: self.path.clone() }
+    }
+
+    /// Names this model's file in `error`.
+    pub(crate) fn blame(&self, error: impl Into<Error>) -> Error {
+        self.path.iter().fold(error.into(), Error::in_file)
+    }
+}

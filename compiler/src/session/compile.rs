@@ -1,0 +1,150 @@
+//! From a graph with free dimensions to a program for particular inputs.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use qcc_backend::{Backend, CompileOptions, Program};
+use qcc_ir::ops::ShapeOf;
+use qcc_ir::{Binding, ElemType, Graph, NodeId, OperandRole, Tensor, Value};
+use qcc_passes::Pipeline;
+
+use crate::error::{Error, Result, quoted};
+
+/// An input with more elements than this is data, even if a shape depends on it.
+const MAX_DECIDING_ELEMENTS: usize = 64;
+/// An operator may expand into others that expand, but not for ever.
+const MAX_EXPANSIONS: usize = 8;
+
+pub(super) struct Compiled {
+    pub program: Arc<dyn Program>,
+    pub threads: usize,
+    graph: Graph,
+    inputs: Vec<(ElemType, Binding)>,
+}
+
+pub(super) fn clean_up(graph: Graph, _backend: &dyn Backend) -> Result<Graph> {
+    graph.verify()?;
+    Ok(Pipeline::new().apply(graph)?)
+}
+
+impl Compiled {
+    pub fn new(general: &Graph, backend: &Arc<dyn Backend>, inputs: &[Tensor], threads: usize) -> Result<Self> {
+        let _span = tracing::info_span!("compile", name = %backend.name()).entered();
+        check_shapes(general, inputs)?;
+        let (mut graph, bindings) = specialise(general, inputs)?;
+        let is_same = |(&input, binding): (&Value, &Binding)| {
+            matches!(binding, Binding::Shape(_)) && general.ty(input).fixed_shape().is_some()
+        };
+        if !general.inputs().iter().zip(&bindings).all(is_same) {
+            graph = clean_up(graph, &**backend)?;
+        }
+        let graph = supported(backend.prepare(graph)?, &**backend)?;
+        let program = backend.compile(&graph, &CompileOptions::default().with_threads(threads))?;
+        let inputs = inputs.iter().map(|input| input.elem().clone()).zip(bindings).collect();
+        Ok(Self { program, threads, graph, inputs })
+    }
+
+    pub fn takes(&self, inputs: &[Tensor]) -> bool {
+        let fits = |((elem, binding), given): (&(ElemType, Binding), &Tensor)| match binding {
+            Binding::Value(value) => value == given,
+            Binding::Shape(shape) => shape == given.shape() && elem == given.elem(),
+            _ => false,
+        };
+        self.inputs.len() == inputs.len() && self.inputs.iter().zip(inputs).all(fits)
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        let (graph, order) = (&self.graph, self.graph.live_order());
+        let size =
+            |value: Value| (graph.ty(value).element_count().unwrap_or(0) * graph.ty(value).elem.dtype().size()) as u64;
+        let is_weight = |id: &NodeId| graph.constant(id.value()).is_some();
+        let mut last_reader = HashMap::new();
+        order.iter().for_each(|&id| last_reader.extend(graph[id].present_operands().map(|operand| (operand, id))));
+        last_reader.retain(|value, _| !graph.is_output(*value) && !is_weight(&value.node()));
+        let (mut alive, mut peak) = (0, 0);
+        for &id in order.iter().filter(|id| !is_weight(id)) {
+            alive += graph.results(id).into_iter().map(size).sum::<u64>();
+            peak = alive.max(peak);
+            for operand in graph[id].present_operands() {
+                if last_reader.get(&operand) == Some(&id) {
+                    last_reader.remove(&operand);
+                    alive -= size(operand);
+                }
+            }
+        }
+        peak + order.iter().filter(|id| is_weight(id)).map(|id| size(id.value())).sum::<u64>()
+    }
+}
+
+fn check_shapes(graph: &Graph, inputs: &[Tensor]) -> Result<()> {
+    let mut pairs = graph.inputs().iter().zip(inputs);
+    let Some((&input, given)) = pairs.find(|(input, given)| !graph.ty(**input).is_compatible(&given.ty())) else {
+        return Ok(());
+    };
+    let (name, wanted, given) =
+        (quoted(graph.value_name(input)), graph.ty(input).shape_text(), given.ty().shape_text());
+    Err(Error::data(format!("an array has the shape {given}, but input {name} takes {wanted}")))
+}
+
+/// Binds every input's shape, and the values of those that decide a shape.
+fn specialise(general: &Graph, inputs: &[Tensor]) -> Result<(Graph, Vec<Binding>)> {
+    let mut bindings: Vec<_> = inputs.iter().map(|input| Binding::Shape(input.shape().into())).collect();
+    loop {
+        let graph = general.specialised(&bindings)?;
+        let deciding = values_that_decide_shapes(&graph);
+        let mut settled = true;
+        for ((value, binding), input) in graph.inputs().iter().zip(&mut bindings).zip(inputs) {
+            if deciding.contains(value) {
+                (*binding, settled) = (Binding::Value(input.clone()), false);
+            }
+        }
+        if settled {
+            return Ok((graph, bindings));
+        }
+    }
+}
+
+fn values_that_decide_shapes(graph: &Graph) -> HashSet<Value> {
+    let is_small = |value: &Value| graph.ty(*value).element_count().is_some_and(|count| count <= MAX_DECIDING_ELEMENTS);
+    let mut deciding = HashSet::new();
+    for id in graph.live_order().into_iter().rev().filter(|&id| !graph[id].is::<ShapeOf>()) {
+        let node = &graph[id];
+        let is_open = node.types().iter().any(|ty| ty.element_count().is_none());
+        let decides = graph.results(id).iter().any(|value| deciding.contains(value));
+        for (slot, operand) in node.operands().iter().enumerate() {
+            let Some(operand) = operand.filter(is_small) else { continue };
+            let ty = graph.ty(operand);
+            if decides || (is_open && (ty.rank() == 0 || node.op().operand_role(slot, ty) == OperandRole::Index)) {
+                deciding.insert(operand);
+            }
+        }
+    }
+    deciding
+}
+
+/// Expands the nodes that the back end lacks, and refuses by name those that remain.
+fn supported(mut graph: Graph, backend: &dyn Backend) -> Result<Graph> {
+    let refused = |graph: &Graph| -> Vec<(NodeId, String)> {
+        let computed = graph.live_order().into_iter().filter(|&id| !graph[id].operands().is_empty());
+        computed.filter_map(|id| Some((id, backend.supports(graph, id).err()?))).collect()
+    };
+    let mut lacking = refused(&graph);
+    for _ in 0..MAX_EXPANSIONS {
+        let mut expanded = false;
+        for &(id, _) in &lacking {
+            let Some(values) = graph[id].shared_op().expand(&mut graph, id)? else { continue };
+            graph.results(id).into_iter().zip(values).try_for_each(|(old, new)| graph.replace(old, new))?;
+            expanded = true;
+        }
+        if !expanded {
+            break;
+        }
+        graph.remove_dead();
+        lacking = refused(&graph);
+    }
+    if lacking.is_empty() {
+        return Ok(graph);
+    }
+    let nodes = lacking.into_iter().map(|(id, reason)| (graph[id].name().to_owned(), reason)).collect();
+    Err(qcc_backend::Error::Unsupported { backend: backend.name().into(), nodes }.into())
+}

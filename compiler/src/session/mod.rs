@@ -1,0 +1,211 @@
+//! Running a model: programs compiled for each input shape as it is met.
+
+mod compile;
+mod runner;
+mod timing;
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use compile::Compiled;
+use qcc_backend::{Backend, EmittedFile};
+use qcc_cpu::Isa;
+use qcc_ir::Tensor;
+use runner::Active;
+pub use runner::Runner;
+pub(crate) use timing::time_in_turns;
+pub use timing::{Latency, Step};
+
+use crate::error::Result;
+use crate::parallel::{available_threads, in_order};
+use crate::{Compiler, Machine, Model, Port, Progress, Samples};
+
+/// How many programs, each for its own input shapes, are kept.
+const CACHED_PROGRAMS: usize = 32;
+
+/// Where a [`Session`] runs.
+#[derive(Clone, Debug, Default)]
+pub struct SessionOptions {
+    backend: Option<String>,
+    threads: Option<usize>,
+}
+
+impl SessionOptions {
+    /// The back end's name. The default is `cpu`.
+    #[must_use]
+    pub fn backend(self, name: impl Into<String>) -> Self {
+        Self { backend: Some(name.into()), ..self }
+    }
+
+    /// How many threads to use, within one inference or across a data set's samples. The default is one a core.
+    #[must_use]
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads.max(1)), ..self }
+    }
+
+    pub(crate) fn thread_count(&self) -> usize {
+        self.threads.unwrap_or_else(available_threads)
+    }
+}
+
+/// A model that is ready to run, from any number of threads.
+pub struct Session {
+    /// Cleaned up once, so that the programs for different shapes share the same weights.
+    model: Model,
+    inputs: Vec<Port>,
+    backend: Arc<dyn Backend>,
+    isa: Isa,
+    threads: usize,
+    progress: Progress,
+    cache: Mutex<Cache>,
+    idle: Mutex<Vec<Active>>,
+}
+
+#[derive(Default)]
+struct Cache {
+    /// The most recently used first.
+    programs: VecDeque<Arc<Compiled>>,
+    told: HashSet<String>,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Session {
+    /// A session on the CPU. [`Compiler::session`] takes options.
+    pub fn new(model: &Model) -> Result<Self> {
+        Compiler::new().session(model, &SessionOptions::default())
+    }
+
+    pub(crate) fn with_compiler(compiler: &Compiler, model: &Model, options: &SessionOptions) -> Result<Self> {
+        let backend = compiler.backend(options.backend.as_deref().unwrap_or(compiler.backend_names()[0]))?.clone();
+        let graph = compile::clean_up(model.graph().clone(), &*backend).map_err(|error| model.blame(error))?;
+        Ok(Self {
+            model: model.with_graph(graph),
+            inputs: model.inputs(),
+            backend,
+            isa: compiler.isa(),
+            threads: options.thread_count(),
+            progress: compiler.progress().clone(),
+            cache: Mutex::default(),
+            idle: Mutex::default(),
+        })
+    }
+
+    /// The model's inputs, in order.
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// The model's outputs, in order.
+    pub fn outputs(&self) -> Vec<Port> {
+        self.model.outputs()
+    }
+
+    /// What the session runs on.
+    pub fn machine(&self) -> Machine {
+        Machine::new(self.backend.name(), self.isa.name(), self.threads)
+    }
+
+    /// The outputs for one tensor an input. Tensors of another type are converted, if no value is lost.
+    pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let mut runner = Runner::new(self, self.threads, locked(&self.idle).pop());
+        let outputs = runner.run(inputs);
+        locked(&self.idle).extend(runner.into_active());
+        outputs
+    }
+
+    /// Working memory of one's own, for many runs in a row.
+    pub fn runner(&self) -> Runner<'_> {
+        Runner::new(self, self.threads, None)
+    }
+
+    /// A runner that keeps to the thread that calls it.
+    pub(crate) fn sample_runner(&self) -> Runner<'_> {
+        Runner::new(self, 1, None)
+    }
+
+    /// A runner for each thread that `count` samples can keep busy.
+    pub(crate) fn sample_runners(&self, count: usize) -> Vec<Runner<'_>> {
+        (0..self.threads.min(count).max(1)).map(|_| self.sample_runner()).collect()
+    }
+
+    /// Runs every sample, with threads across samples, and gives `consume` each one's index and outputs, in order.
+    pub fn run_all(
+        &self,
+        samples: &Samples,
+        consume: impl FnMut(usize, Vec<Tensor>) -> Result<()> + Send,
+    ) -> Result<()> {
+        self.map_samples(samples, "running", |_, _, outputs| Ok(outputs), consume)
+    }
+
+    /// Runs every sample and calls `map(index, inputs, outputs)` on the same thread. `consume` gets the results in order.
+    pub(crate) fn map_samples<T>(
+        &self,
+        samples: &Samples,
+        task: &str,
+        map: impl Fn(usize, Vec<Tensor>, Vec<Tensor>) -> Result<T> + Sync,
+        mut consume: impl FnMut(usize, T) -> Result<()> + Send,
+    ) -> Result<()> {
+        let _span = tracing::info_span!("samples", name = %task).entered();
+        let task = self.progress.task(task, samples.len());
+        let work = |runner: &mut Runner, index| {
+            let inputs = samples.get(index)?;
+            let outputs = runner.run(&inputs).map_err(|error| samples.blame(index, error))?;
+            map(index, inputs, outputs)
+        };
+        let consume = |index, result| consume(index, result).and_then(|()| task.advance());
+        in_order(&mut self.sample_runners(samples.len()), samples.len(), work, consume)
+    }
+
+    /// Seeded inputs to time the model with. A free dimension is taken as 1.
+    pub fn example_inputs(&self) -> Result<Vec<Tensor>> {
+        let example = |Port { ty, .. }: &Port| {
+            let shape: Vec<_> = ty.shape.iter().map(|dim| dim.fixed().unwrap_or(1)).collect();
+            // A random mask could hide most of the work.
+            match ty.elem.is_float() || ty.elem.is_quantized() {
+                true => Tensor::seeded(ty.elem.clone(), &shape, 0),
+                false => Tensor::from_i64(ty.elem.clone(), &shape, &vec![1; shape.iter().product()]),
+            }
+        };
+        self.inputs.iter().map(|input| example(input).map_err(|error| self.model.blame(error))).collect()
+    }
+
+    /// The source files that the back end generates for inputs like these.
+    pub fn emit(&self, inputs: &[Tensor]) -> Result<Vec<EmittedFile>> {
+        Ok(self.compiled(&self.converted(inputs)?, self.threads)?.program.files())
+    }
+
+    /// The bytes of the weights, and of the most tensors that are alive at once, for inputs like these.
+    pub fn memory_bytes(&self, inputs: &[Tensor]) -> Result<u64> {
+        Ok(self.compiled(&self.converted(inputs)?, self.threads)?.memory_bytes())
+    }
+
+    fn converted(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        if inputs.len() != self.inputs.len() {
+            let names = crate::error::listed(self.inputs.iter().map(|input| &input.name));
+            return Err(crate::Error::data(format!("{} arrays were given, but the inputs are {names}", inputs.len())));
+        }
+        crate::data::convert_inputs(inputs, &self.inputs)
+    }
+
+    fn compiled(&self, inputs: &[Tensor], threads: usize) -> Result<Arc<Compiled>> {
+        // Held while compiling, so that threads that want one program do not each make it.
+        let mut cache = locked(&self.cache);
+        let known = cache.programs.iter().position(|compiled| compiled.threads == threads && compiled.takes(inputs));
+        let compiled = match known.and_then(|place| cache.programs.remove(place)) {
+            Some(compiled) => compiled,
+            None => {
+                let compiled = Compiled::new(self.model.graph(), &self.backend, inputs, threads);
+                let compiled = compiled.map_err(|error| self.model.blame(error))?;
+                let news = compiled.program.remarks().into_iter().filter(|remark| cache.told.insert(remark.clone()));
+                news.for_each(|remark| self.progress.warn(remark));
+                Arc::new(compiled)
+            }
+        };
+        cache.programs.truncate(CACHED_PROGRAMS - 1);
+        cache.programs.push_front(compiled.clone());
+        Ok(compiled)
+    }
+}

@@ -1,0 +1,62 @@
+//! One thread's working memory for a session.
+
+use std::sync::Arc;
+
+use qcc_backend::{Executor, StepProfile};
+use qcc_ir::Tensor;
+
+use super::Session;
+use super::compile::Compiled;
+use crate::error::Result;
+
+/// Runs a [`Session`]'s model, one inference at a time. All the runners of a session share its weights.
+pub struct Runner<'a> {
+    session: &'a Session,
+    threads: usize,
+    active: Option<Active>,
+}
+
+/// The program that ran last.
+pub(super) struct Active {
+    compiled: Arc<Compiled>,
+    executor: Box<dyn Executor>,
+}
+
+impl<'a> Runner<'a> {
+    pub(super) fn new(session: &'a Session, threads: usize, active: Option<Active>) -> Self {
+        Self { session, threads, active }
+    }
+
+    pub(super) fn into_active(self) -> Option<Active> {
+        self.active
+    }
+
+    /// The outputs for one tensor an input. Tensors of another type are converted, if no value is lost.
+    pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.execute(inputs, |executor, inputs| executor.run(inputs))
+    }
+
+    pub(super) fn profile(&mut self, inputs: &[Tensor]) -> Result<Vec<StepProfile>> {
+        self.execute(inputs, |executor, inputs| executor.profile(inputs))
+    }
+
+    fn execute<T>(
+        &mut self,
+        inputs: &[Tensor],
+        call: fn(&mut dyn Executor, &[Tensor]) -> Result<T, qcc_backend::Error>,
+    ) -> Result<T> {
+        let blame = |error| self.session.model.blame(error);
+        if let Some(active) = self.active.as_mut().filter(|active| active.compiled.takes(inputs)) {
+            return call(&mut *active.executor, inputs).map_err(blame);
+        }
+        let inputs = self.session.converted(inputs)?;
+        let active = match self.active.take().filter(|active| active.compiled.takes(&inputs)) {
+            Some(active) => active,
+            None => {
+                let compiled = self.session.compiled(&inputs, self.threads)?;
+                Active { executor: compiled.program.clone().executor().map_err(blame)?, compiled }
+            }
+        };
+        call(&mut *self.active.insert(active).executor, &inputs).map_err(blame)
+    }
+}
