@@ -1,7 +1,11 @@
 //! The pass manager and the rewrite passes of qcc.
 
 mod manager;
+mod narrow_rows;
+mod recognize;
 #[cfg(feature = "testing")]
 pub mod testing;
 
 pub use manager::{Context, Match, Pass, PassError, Patch, Pipeline, Remark, RemarkKind, Rewrite, Skip};
+pub use narrow_rows::narrow_rows;
+pub use recognize::recognize;

@@ -1,0 +1,3 @@
+//! Each pass on small graphs.
+
+mod recognize;
