@@ -1,8 +1,9 @@
-//! The steps for float layers, and for everything around the integer products.
+//! The steps, one file for each kind of layer.
 
 pub(crate) mod elementwise;
 pub(crate) mod float;
 pub(crate) mod gather;
+pub(crate) mod integer;
 pub(crate) mod movement;
 pub(crate) mod numbers;
 pub(crate) mod planar;

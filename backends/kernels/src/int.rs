@@ -12,11 +12,13 @@ mod gather;
 mod lanes;
 mod limit;
 mod panels;
+mod product;
 mod split;
 mod store;
 mod winograd;
 
-pub use filter::{Codes, Filter};
+pub use filter::{Codes, Filter, centred_weights};
+pub use product::Product;
 pub use store::{Requantizer, ScaledRows};
 
 use depthwise::Depthwise;

@@ -82,8 +82,9 @@ fn conv(cx: &Context<'_>, id: NodeId) -> Option<Choice> {
     })
 }
 
-fn matmul(cx: &Context<'_>, id: NodeId) -> Option<Choice> {
-    let (node, op) = (&cx.graph[id], cx.graph[id].op_as::<MatMul>()?);
+/// The rows, depth and columns of a matmul, and which matrices of its operands meet.
+pub(super) fn matrices(cx: &Context<'_>, id: NodeId, op: &MatMul) -> Option<([usize; 3], [Matrices; 2])> {
+    let node = &cx.graph[id];
     let (a, b, result) = (cx.shape(node.operand(0)?), cx.shape(node.operand(1)?), cx.shape(id.value()));
     let [depth, columns] = op.b_axes(b.len()).map(|axis| b[axis]);
     let (rows, batch) = (a.len().checked_sub(2).map_or(1, |axis| a[axis]), &result[..result.len() - a.len().min(2)]);
@@ -92,7 +93,13 @@ fn matmul(cx: &Context<'_>, id: NodeId) -> Option<Choice> {
         for_each_offset(batch, 0, &broadcast_strides(own, batch.len()), |matrix| order.push(matrix));
         Matrices { order, transposed }
     };
-    let kernel = float::MatMul::new([rows, depth, columns], matrices(&a, false), matrices(&b, op.transpose_b));
+    Some(([rows, depth, columns], [matrices(&a, false), matrices(&b, op.transpose_b)]))
+}
+
+fn matmul(cx: &Context<'_>, id: NodeId) -> Option<Choice> {
+    let op = cx.graph[id].op_as::<MatMul>()?;
+    let (size @ [_, depth, _], [a, b]) = matrices(cx, id, op)?;
+    let kernel = float::MatMul::new(size, a, b);
     Some(Choice {
         kernel: Kernel::MatMul(kernel),
         name: "f32 matmul",

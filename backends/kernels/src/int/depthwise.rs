@@ -105,13 +105,9 @@ impl Depthwise {
         pool.run(tasks, &|task, scratch| {
             let lines = part(lines, 1, tasks, task);
             #[cfg(target_arch = "x86_64")]
-            if let (Some(sliding), Some(bytes)) = (&self.sliding, sink.plain_bytes())
-                && sliding.takes(window)
-            {
-                let line = window.output[1] * self.outputs;
+            if let Some(sliding) = self.sliding.as_ref().filter(|sliding| sliding.takes(window)) {
                 // SAFETY: no two tasks share a line.
-                let out = unsafe { sink.bytes(lines.start * line, lines.len() * line) };
-                return sliding.run(window, x, lines, bytes, out, scratch);
+                return unsafe { sliding.work(window, x, lines, &sink, scratch) };
             }
             // SAFETY: no two tasks share a line.
             unsafe { dispatch!(self.isa, work(self, window, x, lines, &sink, scratch)) }

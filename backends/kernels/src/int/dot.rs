@@ -74,6 +74,11 @@ impl Kernel {
         }
     }
 
+    /// Those that take words on both sides.
+    pub fn for_words(isa: Isa) -> impl Iterator<Item = &'static Kernel> {
+        Self::all(isa).iter().filter(|kernel| kernel.form == Form::Words && kernel.weight_size == 2)
+    }
+
     /// The columns of a full panel.
     pub fn width(&self) -> usize {
         2 * self.lanes
@@ -93,7 +98,7 @@ pub(super) struct Job<'a> {
     /// The bytes between rows of `x`.
     pub x_stride: usize,
     pub rows: usize,
-    /// The depth, in the kernel's steps.
+    /// The depth, in the kernel's steps: at least one.
     pub steps: usize,
     pub weights: *const u8,
     /// Whether the panel is two vectors wide, not one.
@@ -140,49 +145,75 @@ unsafe fn panel<D: Dot, const R: usize>(job: &Job<'_>) {
 #[inline(always)]
 unsafe fn tiles<D: Dot, const R: usize, const V: usize>(job: &Job<'_>) {
     // The next panel arrives evenly while this one is used.
-    let mut ahead = Ahead { at: job.ahead, by: (V * D::WEIGHT_BYTES).div_ceil(job.rows.div_ceil(R).max(1)) };
-    let mut row = 0;
-    // SAFETY: each tile lies within the job's rows.
+    let by = (V * D::WEIGHT_BYTES) as u32 / (job.rows / R).max(1) as u32 + 1;
+    let mut at = Cursor { row: 0, x: job.x, sums: job.sums, ahead: Ahead { at: job.ahead, by: by as usize } };
+    // SAFETY: the caller vouches for the job.
     unsafe {
-        while row + R <= job.rows {
-            tile::<D, R, V>(job, row, &mut ahead);
-            row += R;
+        tiles_of::<D, R, V>(job, &mut at);
+        if R > 4 {
+            tiles_of::<D, 2, V>(job, &mut at);
         }
-        while R > 4 && row + 2 <= job.rows {
-            tile::<D, 2, V>(job, row, &mut ahead);
-            row += 2;
-        }
-        while row < job.rows {
-            tile::<D, 1, V>(job, row, &mut ahead);
-            row += 1;
+        tiles_of::<D, 1, V>(job, &mut at);
+    }
+}
+
+/// The first row that is not done yet.
+struct Cursor {
+    row: usize,
+    x: *const u8,
+    sums: *mut i32,
+    ahead: Ahead,
+}
+
+/// Does as many tiles of `R` rows as are left.
+#[inline(always)]
+unsafe fn tiles_of<D: Dot, const R: usize, const V: usize>(job: &Job<'_>, at: &mut Cursor) {
+    let mut offsets = [0; R];
+    for (row, offset) in offsets.iter_mut().enumerate().skip(1) {
+        *offset = opaque(row * job.x_stride);
+    }
+    // SAFETY: the job covers at least one step of these rows, and `V` vectors of starts and sums.
+    unsafe {
+        let end = job.weights.add(job.steps * V * D::WEIGHT_BYTES);
+        while at.row + R <= job.rows {
+            let mut sums = [job.start.as_ptr().cast::<[D::Sums; V]>().read_unaligned(); R];
+            let (mut first, mut weights) = (at.x, job.weights);
+            loop {
+                let mut x = [first; R];
+                for (x, offset) in x.iter_mut().zip(offsets) {
+                    *x = first.add(offset);
+                }
+                D::step(&mut sums, x, weights);
+                at.ahead.prefetch();
+                first = first.add(D::X_BYTES).map_addr(opaque);
+                weights = weights.add(V * D::WEIGHT_BYTES);
+                if weights == end {
+                    break;
+                }
+            }
+            D::finish(&mut sums, job, at.row);
+            for sums in &sums {
+                for (vector, &sums) in sums.iter().enumerate() {
+                    at.sums.add(vector * D::LANES).cast::<D::Sums>().write_unaligned(sums);
+                }
+                at.sums = at.sums.wrapping_add(job.sums_stride);
+            }
+            (at.row, at.x) = (at.row + R, at.x.wrapping_add(R * job.x_stride));
         }
     }
 }
 
+/// Hides where `value` came from. The compiler then addresses rows from one pointer, not with an addition for each.
 #[inline(always)]
-unsafe fn tile<D: Dot, const R: usize, const V: usize>(job: &Job<'_>, row: usize, ahead: &mut Ahead) {
-    // SAFETY: the job covers `steps` steps of these rows, and `V` vectors of starts and sums.
-    unsafe {
-        let mut sums = [job.start.as_ptr().cast::<[D::Sums; V]>().read_unaligned(); R];
-        let (mut first, mut weights, stride) = (job.x.add(row * job.x_stride), job.weights, job.x_stride);
-        for _ in 0..job.steps {
-            let mut x = [first; R];
-            for (index, x) in x.iter_mut().enumerate() {
-                *x = first.add(index * stride);
-            }
-            D::step(&mut sums, x, weights);
-            ahead.prefetch();
-            first = first.add(D::X_BYTES);
-            weights = weights.add(V * D::WEIGHT_BYTES);
-        }
-        D::finish(&mut sums, job, row);
-        let (out, stride) = (job.sums.add(row * job.sums_stride), job.sums_stride);
-        for (index, sums) in sums.iter().enumerate() {
-            for (vector, &sums) in sums.iter().enumerate() {
-                out.add(index * stride + vector * D::LANES).cast::<D::Sums>().write_unaligned(sums);
-            }
-        }
-    }
+fn opaque(value: usize) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    let value = {
+        let mut value = value;
+        // SAFETY: there is no instruction.
+        unsafe { std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags)) };
+        value
+    };
+    value
 }
 
 struct Ahead {

@@ -1,5 +1,7 @@
 //! The operands of a convolution, before packing.
 
+use bytemuck::cast_slice;
+
 use crate::{Storage, Window};
 
 /// The weights and bias of a convolution or matrix product.
@@ -66,6 +68,43 @@ impl<'a> Filter<'a> {
             extremes.into_iter().all(|sum| i32::try_from(sum.saturating_add(bias)).is_ok())
         })
     }
+}
+
+/// [`Filter::weights`] from stored codes and each output channel's zero point, if all fit an `i16`.
+///
+/// With `outputs_last`, the codes are `[depth, outputs]`.
+pub fn centred_weights(bytes: &[u8], storage: Storage, zeros: &[i32], outputs_last: bool) -> Option<Vec<i16>> {
+    match storage {
+        Storage::U8 => centre::<u8>(bytes, zeros, outputs_last),
+        Storage::I8 => centre::<i8>(cast_slice(bytes), zeros, outputs_last),
+        Storage::U16 => centre::<u16>(cast_slice(bytes), zeros, outputs_last),
+        Storage::I16 => centre::<i16>(cast_slice(bytes), zeros, outputs_last),
+        Storage::F32 => None,
+    }
+}
+
+fn centre<T: Copy + Into<i32>>(codes: &[T], zeros: &[i32], outputs_last: bool) -> Option<Vec<i16>> {
+    /// Transposing goes through this many rows at a time, which stay in cache.
+    const BAND: usize = 64;
+    let (outputs, depth) = (zeros.len(), codes.len().checked_div(zeros.len()).filter(|&depth| depth > 0)?);
+    let (mut centred, mut fits) = (vec![0; codes.len()], true);
+    let mut put = |weight: &mut i16, code: T, zero: i32| {
+        *weight = (code.into() - zero) as i16;
+        fits &= i32::from(*weight) == code.into() - zero;
+    };
+    if outputs_last {
+        for (band, rows) in codes.chunks(BAND * outputs).enumerate() {
+            for (output, (column, &zero)) in centred.chunks_exact_mut(depth).zip(zeros).enumerate() {
+                let pairs = column[band * BAND..].iter_mut().zip(rows.chunks_exact(outputs));
+                pairs.for_each(|(weight, row)| put(weight, row[output], zero));
+            }
+        }
+    } else {
+        for ((column, codes), &zero) in centred.chunks_exact_mut(depth).zip(codes.chunks_exact(depth)).zip(zeros) {
+            column.iter_mut().zip(codes).for_each(|(weight, &code)| put(weight, code, zero));
+        }
+    }
+    fits.then_some(centred)
 }
 
 /// The sums of the positive and of the negative weights.

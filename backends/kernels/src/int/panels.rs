@@ -130,7 +130,7 @@ impl Panels {
     pub fn multiply_part(&self, index: usize, part: Range<usize>, x: &Rows<'_>, sums: &mut [i32], stride: usize) {
         let (kernel, panel, depth) = (self.kernel, &self.panels[index], self.depth());
         let last_row = x.count.checked_sub(1).expect("at least one row");
-        assert!(part.start <= part.end && part.end <= depth && (part.start == 0 || self.extras.is_empty()));
+        assert!(part.len() >= kernel.step && part.end <= depth && (part.start == 0 || self.extras.is_empty()));
         assert!(last_row * x.stride + depth * kernel.form.size() <= x.bytes.len());
         assert!(last_row * stride + panel.width <= sums.len());
         assert!(kernel.row_terms.is_none() || x.count <= x.terms.len());

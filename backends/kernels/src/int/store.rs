@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
-pub(super) mod avx2;
+mod avx2;
 mod requantize;
 mod scaled_rows;
 
@@ -62,6 +62,47 @@ struct Run<'a, T> {
     out: &'a mut [u8],
 }
 
+/// The runs of a block, with sole access to their results. All are within bounds.
+struct Runs<'a, T> {
+    count: usize,
+    len: usize,
+    /// The first run's row, column and index in the whole result.
+    row: usize,
+    column: usize,
+    at: usize,
+    /// The columns of the whole result.
+    width: usize,
+    sums: &'a [T],
+    stride: usize,
+    /// The first run's results.
+    out: *mut u8,
+    element_size: usize,
+}
+
+impl<T> Runs<'_, T> {
+    /// Makes one run of whole rows that have no gaps between them.
+    fn joined(self) -> Self {
+        let adjoin = self.len == self.width && self.stride == self.width;
+        if adjoin { Self { count: 1, len: self.count * self.len, ..self } } else { self }
+    }
+}
+
+impl<'a, T> Iterator for Runs<'a, T> {
+    type Item = Run<'a, T>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Run<'a, T>> {
+        self.count = self.count.checked_sub(1)?;
+        // SAFETY: the run is within bounds, and is given out once.
+        let out = unsafe { std::slice::from_raw_parts_mut(self.out, self.len * self.element_size) };
+        let run = Run { row: self.row, column: self.column, at: self.at, sums: &self.sums[..self.len], out };
+        (self.row, self.at) = (self.row + 1, self.at + self.width);
+        self.sums = self.sums.get(self.stride..).unwrap_or_default();
+        self.out = self.out.wrapping_add(self.width * self.element_size);
+        Some(run)
+    }
+}
+
 /// A result that several threads write.
 pub(super) struct Sink<'a> {
     store: Store<'a>,
@@ -95,11 +136,10 @@ impl<'a> Sink<'a> {
             block.stride = columns;
         }
         // SAFETY: the caller's promise is passed on.
-        unsafe {
-            match self.store {
-                Store::Requantized(requantizer, residual) => requantizer.write(self.runs(&block, sums, true), residual),
-                Store::ScaledRows(scales, isa) => scales.write(isa, self.runs(&block, sums, false)),
-            }
+        let runs = unsafe { self.runs(&block, sums) };
+        match self.store {
+            Store::Requantized(requantizer, residual) => requantizer.write(runs, residual),
+            Store::ScaledRows(scales, isa) => scales.write(isa, runs),
         }
     }
 
@@ -107,52 +147,23 @@ impl<'a> Sink<'a> {
     /// Nothing else may use the block meanwhile.
     pub unsafe fn write_wide(&self, block: &Block, sums: &[i64]) {
         // SAFETY: the caller's promise is passed on.
-        let runs = unsafe { self.runs(block, sums, false) };
+        let runs = unsafe { self.runs(block, sums) };
         match self.store {
             Store::Requantized(requantizer, residual) => requantizer.write_plainly(runs, residual),
             Store::ScaledRows(scales, isa) => scales.write(isa, runs),
         }
     }
 
-    /// For a kernel that stores bytes itself: how to make them, if it takes no more than the fast path.
-    #[cfg(target_arch = "x86_64")]
-    pub fn plain_bytes(&self) -> Option<(&[f32], avx2::ByteRange)> {
-        match self.store {
-            Store::Requantized(requantizer, _) => requantizer.plain_bytes(),
-            Store::ScaledRows(..) => None,
-        }
-    }
-
-    /// The bytes of `len` results from index `at` on.
-    ///
-    /// # Safety
-    /// Nothing else may use them while the slice lives.
-    #[inline(always)]
-    #[allow(clippy::mut_from_ref)]
-    pub unsafe fn bytes(&self, at: usize, len: usize) -> &mut [u8] {
-        assert!(at + len <= self.size[0] * self.size[1]);
-        // SAFETY: the range is within the result, and the caller is alone in it.
-        unsafe { std::slice::from_raw_parts_mut(self.out.add(at * self.element_size), len * self.element_size) }
-    }
-
-    /// The rows of a block; with `join`, whole rows without gaps come as one run.
-    ///
     /// # Safety
     /// Nothing else may use the block while the runs live.
     #[inline(always)]
-    unsafe fn runs<'b, T>(&'b self, block: &Block, sums: &'b [T], join: bool) -> impl Iterator<Item = Run<'b, T>> {
-        let (width, stride, top, column) = (self.size[1], block.stride, block.rows.start, block.columns.start);
-        let joined = join && block.columns.len() == width && stride == width;
-        let (count, len) = if joined { (1, block.rows.len() * width) } else { (block.rows.len(), block.columns.len()) };
-        (0..count).map(
-            #[inline(always)]
-            move |index| {
-                let at = (top + index) * width + column;
-                // SAFETY: the runs do not overlap, and the caller owns the block.
-                let out = unsafe { self.bytes(at, len) };
-                Run { row: top + index, column, at, sums: &sums[index * stride..][..len], out }
-            },
-        )
+    unsafe fn runs<'b, T>(&'b self, block: &Block, sums: &'b [T]) -> Runs<'b, T> {
+        let (&Block { ref rows, ref columns, stride }, [height, width]) = (block, self.size);
+        let (count, len, at) = (rows.len(), columns.len(), rows.start * width + columns.start);
+        assert!(count > 0 && len > 0 && rows.end <= height && columns.end <= width);
+        assert!((count - 1) * stride + len <= sums.len());
+        let (out, element_size) = (self.out.wrapping_add(at * self.element_size), self.element_size);
+        Runs { count, len, row: rows.start, column: columns.start, at, width, sums, stride, out, element_size }
     }
 }
 

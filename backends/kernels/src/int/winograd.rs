@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytemuck::cast_slice;
 use transform::{GREATEST_INPUT, POINTS, RESULT_LIMIT};
 
-use super::dot::{Form, Kernel};
+use super::dot::Kernel;
 use super::lanes::Integers;
 use super::panels::{Panels, Rows};
 use super::split::{Split, pieces};
@@ -36,10 +36,10 @@ pub(super) struct Winograd {
 
 /// The fastest kernel for words, and the nanoseconds that it and the transforms take for a tile.
 fn choose(isa: Isa, inputs: usize, outputs: usize) -> (&'static Kernel, f32) {
-    let for_words = Kernel::all(isa).iter().filter(|kernel| kernel.form == Form::Words && kernel.weight_size == 2);
     let transforms =
         (inputs.div_ceil(16) * 30 + outputs.div_ceil(8) * 25) as f32 * if isa.has_avx2() { 1.0 } else { 3.0 };
-    let timed = for_words.map(|kernel| (kernel, POINTS as f32 * kernel.row_nanos(inputs, outputs) + transforms));
+    let timed =
+        Kernel::for_words(isa).map(|kernel| (kernel, POINTS as f32 * kernel.row_nanos(inputs, outputs) + transforms));
     timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("one kernel takes words")
 }
 

@@ -266,11 +266,12 @@ impl Dot for Fours {
     unsafe fn step<const R: usize, const V: usize>(sums: &mut [[__m256i; V]; R], x: [*const u8; R], w: *const u8) {
         // SAFETY: a step has two groups of weights, and eight bytes in each row.
         unsafe {
-            let (first, second) = (vectors::<V>(w, 0), vectors::<V>(w, V));
+            let (first, second) = (vectors::<V>(w, 0), vectors::<1>(w, V)[0]);
             for (sums, x) in sums.iter_mut().zip(x) {
                 let x = [broadcast(x), broadcast(x.add(4))];
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    *sum = add_fours(*sum, x[0], x[1], first[vector], second[vector]);
+                sums[0] = add_fours(sums[0], x, first[0], second);
+                if V == 2 {
+                    sums[V - 1] = add_last_fours(sums[V - 1], x, first[V - 1], w);
                 }
             }
         }
@@ -285,21 +286,37 @@ impl Dot for Fours {
 
 #[inline]
 #[target_feature(enable = "avx2")]
-fn add_fours(mut sum: __m256i, x0: __m256i, x1: __m256i, w0: __m256i, w1: __m256i) -> __m256i {
-    #[repr(align(32))]
-    struct Aligned([i16; 16]);
-    /// In memory, because the tile leaves no register for it.
-    static ONES: Aligned = Aligned([1; 16]);
-    // SAFETY: AVX2 instructions that read only registers and `ONES`.
+fn add_fours(mut sum: __m256i, x: [__m256i; 2], w0: __m256i, w1: __m256i) -> __m256i {
+    // SAFETY: AVX2 instructions on registers alone.
     unsafe {
         asm!(
             "vpmaddubsw {t}, {x0}, {w0}",
             "vpmaddubsw {u}, {x1}, {w1}",
             "vpaddw {t}, {t}, {u}",
-            "vpmaddwd {t}, {t}, [{ones}]",
+            "vpmaddwd {t}, {t}, {ones}",
             "vpaddd {sum}, {sum}, {t}",
-            sum = inout(ymm_reg) sum, x0 = in(ymm_reg) x0, x1 = in(ymm_reg) x1, w0 = in(ymm_reg) w0,
-            w1 = in(ymm_reg) w1, t = out(ymm_reg) _, u = out(ymm_reg) _, ones = in(reg) &ONES.0,
+            sum = inout(ymm_reg) sum, x0 = in(ymm_reg) x[0], x1 = in(ymm_reg) x[1], w0 = in(ymm_reg) w0,
+            w1 = in(ymm_reg) w1, t = out(ymm_reg) _, u = out(ymm_reg) _, ones = in(ymm_reg) _mm256_set1_epi16(1),
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+/// The tile leaves no register for the last vector of a step's weights, so this reads it from `step` each time.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn add_last_fours(mut sum: __m256i, x: [__m256i; 2], w0: __m256i, step: *const u8) -> __m256i {
+    // SAFETY: the caller vouches for four vectors at `step`.
+    unsafe {
+        asm!(
+            "vpmaddubsw {x0}, {x0}, {w0}",
+            "vpmaddubsw {x1}, {x1}, [{step} + 96]",
+            "vpaddw {x0}, {x0}, {x1}",
+            "vpmaddwd {x0}, {x0}, {ones}",
+            "vpaddd {sum}, {sum}, {x0}",
+            sum = inout(ymm_reg) sum, x0 = inout(ymm_reg) x[0] => _, x1 = inout(ymm_reg) x[1] => _,
+            w0 = in(ymm_reg) w0, step = in(reg) step, ones = in(ymm_reg) _mm256_set1_epi16(1),
             options(readonly, nostack, preserves_flags),
         );
     }

@@ -2,13 +2,13 @@
 
 use std::arch::x86_64::*;
 
-use super::Run;
+use super::Runs;
 use super::requantize::{Residual, Scaled};
 use crate::{Encoder, Isa, Scaling, Storage};
 
 /// The codes of a result that fits a byte. It also proves that this CPU has AVX2.
 #[derive(Clone, Copy)]
-pub(in crate::int) struct ByteRange {
+pub(super) struct ByteRange {
     least: u8,
     /// The zero point and the greatest code, counted from the least.
     zero: i16,
@@ -36,24 +36,18 @@ impl ByteRange {
 
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub(in crate::int) fn packer(self) -> Packer {
+    fn packer(self) -> Packer {
         let [least, span] = [_mm256_set1_epi8(self.least as i8), _mm256_set1_epi8(self.span as i8)];
         Packer { least, span, zero: _mm256_set1_epi16(self.zero) }
     }
 
     #[inline(always)]
-    pub(super) fn write<'a>(
-        self,
-        scaled: &Scaled,
-        columns: usize,
-        runs: impl Iterator<Item = Run<'a, i32>>,
-        other: &[u8],
-    ) {
+    pub(super) fn write(self, scaled: &Scaled, runs: Runs<'_, i32>, other: &[u8]) {
         // SAFETY: `self` proves AVX2.
         unsafe {
             match &scaled.residual {
-                None => write(self, &scaled.multipliers, columns, runs, Alone, other),
-                Some(residual) => write(self, &scaled.multipliers, columns, runs, Added::new(residual), other),
+                None => write(self, &scaled.multipliers, runs, Alone, other),
+                Some(residual) => write(self, &scaled.multipliers, runs, Added::new(residual), other),
             }
         }
     }
@@ -61,7 +55,7 @@ impl ByteRange {
 
 /// A [`ByteRange`] in registers.
 #[derive(Clone, Copy)]
-pub(in crate::int) struct Packer {
+struct Packer {
     least: __m256i,
     span: __m256i,
     zero: __m256i,
@@ -71,14 +65,14 @@ impl Packer {
     /// Rounds two vectors into words. Each half of the register holds four of `a`, then four of `b`.
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub(in crate::int) fn words(self, a: __m256, b: __m256) -> __m256i {
+    fn words(self, a: __m256, b: __m256) -> __m256i {
         _mm256_adds_epi16(_mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b)), self.zero)
     }
 
     /// Clamps two results of [`Self::words`] into codes. Each half holds eight of `a`, then eight of `b`.
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub(in crate::int) fn bytes(self, a: __m256i, b: __m256i) -> __m256i {
+    fn bytes(self, a: __m256i, b: __m256i) -> __m256i {
         _mm256_add_epi8(_mm256_min_epu8(_mm256_packus_epi16(a, b), self.span), self.least)
     }
 }
@@ -146,81 +140,105 @@ impl Finish for Added {
     }
 }
 
-/// Needs AVX2, and 16 elements at each pointer that is used.
-#[inline(always)]
-unsafe fn sixteen(
+/// Where some results come from and go to. The methods need AVX2, and as many elements as they take.
+#[derive(Clone, Copy)]
+struct Cursor<F> {
     packer: Packer,
-    finish: impl Finish,
+    finish: F,
     sums: *const i32,
-    multipliers: *const f32,
     other: *const u8,
-) -> __m256i {
-    // SAFETY: the caller vouches for all of it.
-    unsafe {
-        let mut values = [_mm256_setzero_ps(); 2];
-        for (half, value) in values.iter_mut().enumerate() {
-            let sums = _mm256_cvtepi32_ps(_mm256_loadu_si256(sums.add(8 * half).cast()));
-            let scaled = _mm256_mul_ps(sums, _mm256_loadu_ps(multipliers.add(8 * half)));
-            *value = finish.apply(scaled, other.wrapping_add(8 * half));
+    out: *mut u8,
+}
+
+impl<F: Finish> Cursor<F> {
+    #[inline(always)]
+    fn moved(self, sums: usize, results: usize) -> Self {
+        let (other, out) = (self.other.wrapping_add(results), self.out.wrapping_add(results));
+        Self { sums: self.sums.wrapping_add(sums), other, out, ..self }
+    }
+
+    #[inline(always)]
+    unsafe fn words(self, multipliers: [__m256; 2]) -> __m256i {
+        // SAFETY: the caller vouches for 16 elements.
+        unsafe {
+            let mut values = multipliers;
+            for (half, value) in values.iter_mut().enumerate() {
+                let sums = _mm256_cvtepi32_ps(_mm256_loadu_si256(self.sums.add(8 * half).cast()));
+                *value = self.finish.apply(_mm256_mul_ps(sums, *value), self.other.wrapping_add(8 * half));
+            }
+            self.packer.words(values[0], values[1])
         }
-        packer.words(values[0], values[1])
+    }
+
+    /// The codes of 16 results from here, then of 16 from `next`.
+    #[inline(always)]
+    unsafe fn bytes(self, next: Self, multipliers: [[__m256; 2]; 2]) -> __m256i {
+        // SAFETY: the caller vouches for 16 elements at each.
+        unsafe {
+            let bytes = self.packer.bytes(self.words(multipliers[0]), next.words(multipliers[1]));
+            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write_32(self, multipliers: [[__m256; 2]; 2]) {
+        // SAFETY: the caller vouches for 32 elements.
+        unsafe { _mm256_storeu_si256(self.out.cast(), self.bytes(self.moved(16, 16), multipliers)) }
+    }
+
+    #[inline(always)]
+    unsafe fn write_16(self, multipliers: [__m256; 2]) {
+        // SAFETY: the caller vouches for 16 elements.
+        unsafe { _mm_storeu_si128(self.out.cast(), _mm256_castsi256_si128(self.bytes(self, [multipliers; 2]))) }
+    }
+
+    /// Writes fewer than 16.
+    #[inline(always)]
+    unsafe fn write_few(self, len: usize, multipliers: [__m256; 2]) {
+        let (mut sums, mut other, mut out) = ([0; 16], [0; 16], [0; 16]);
+        // SAFETY: the caller vouches for `len` elements, and the copies have 16.
+        unsafe {
+            self.sums.copy_to_nonoverlapping(sums.as_mut_ptr(), len);
+            if F::ADDS {
+                self.other.copy_to_nonoverlapping(other.as_mut_ptr(), len);
+            }
+            Self { sums: sums.as_ptr(), other: other.as_ptr(), out: out.as_mut_ptr(), ..self }.write_16(multipliers);
+            self.out.copy_from_nonoverlapping(out.as_ptr(), len);
+        }
     }
 }
 
 #[target_feature(enable = "avx2")]
-fn write<'a, F: Finish>(
-    range: ByteRange,
-    multipliers: &[f32],
-    columns: usize,
-    runs: impl Iterator<Item = Run<'a, i32>>,
-    finish: F,
-    other: &[u8],
-) {
-    let packer = range.packer();
-    let in_order = |bytes| _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    let advance = if columns > 32 { 32 } else { 32 % columns };
-    assert!(multipliers.len() >= columns + 32);
-    for Run { mut column, at, sums, out, .. } in runs {
-        let len = sums.len();
-        let other = if F::ADDS { &other[at..][..len] } else { &[] };
-        assert!(column < columns && out.len() == len);
-        let mut done = 0;
-        // SAFETY: each step stays within `len` elements, and within 32 multipliers of a column.
-        unsafe {
-            let words = |index: usize, column: usize| {
-                sixteen(
-                    packer,
-                    finish,
-                    sums.as_ptr().add(index),
-                    multipliers.as_ptr().add(column),
-                    other.as_ptr().wrapping_add(index),
-                )
-            };
-            while done + 32 <= len {
-                let bytes = in_order(packer.bytes(words(done, column), words(done + 16, column + 16)));
-                _mm256_storeu_si256(out.as_mut_ptr().add(done).cast(), bytes);
-                (done, column) = (done + 32, column + advance);
-                column -= if column >= columns { columns } else { 0 };
+fn write<F: Finish>(range: ByteRange, multipliers: &[f32], runs: Runs<'_, i32>, finish: F, other: &[u8]) {
+    let runs = if runs.len.is_multiple_of(32) { runs } else { runs.joined() };
+    let Runs { count, len, mut column, at, width, sums, stride, out, element_size, .. } = runs;
+    assert!(element_size == 1 && multipliers.len() >= width + 48);
+    assert!(!F::ADDS || at + (count - 1) * width + len <= other.len());
+    let other = other.as_ptr().wrapping_add(at);
+    let mut first = Cursor { packer: range.packer(), finish, sums: sums.as_ptr(), other, out };
+    let (advance, mut left) = (if width > 32 { 32 } else { 32 % width }, len);
+    // SAFETY: each step stays within the runs, and within 48 multipliers of a column.
+    unsafe {
+        let from = |column: usize| multipliers.as_ptr().add(column).cast::<[[__m256; 2]; 2]>().read_unaligned();
+        let each_run = |first: Cursor<F>| (0..count).map(move |run| first.moved(run * stride, run * width));
+        // Down the runs first, so that the multipliers stay in registers.
+        while left >= 32 {
+            let multipliers = from(column);
+            match count {
+                1 => first.write_32(multipliers),
+                _ => each_run(first).for_each(|cursor| cursor.write_32(multipliers)),
             }
-            if done + 16 <= len {
-                let words = words(done, column);
-                _mm_storeu_si128(
-                    out.as_mut_ptr().add(done).cast(),
-                    _mm256_castsi256_si128(in_order(packer.bytes(words, words))),
-                );
-                (done, column) = (done + 16, column + 16);
-            }
-            if done < len {
-                let (mut last_sums, mut last_other) = ([0; 16], [0; 16]);
-                last_sums[..len - done].copy_from_slice(&sums[done..]);
-                if F::ADDS {
-                    last_other[..len - done].copy_from_slice(&other[done..]);
-                }
-                let words =
-                    sixteen(packer, finish, last_sums.as_ptr(), multipliers.as_ptr().add(column), last_other.as_ptr());
-                let bytes: [u8; 32] = bytemuck::cast(in_order(packer.bytes(words, words)));
-                out[done..].copy_from_slice(&bytes[..len - done]);
-            }
+            (first, left, column) = (first.moved(32, 32), left - 32, column + advance);
+            column -= if column >= width { width } else { 0 };
+        }
+        if left >= 16 {
+            let [multipliers, _] = from(column);
+            each_run(first).for_each(|cursor| cursor.write_16(multipliers));
+            (first, left, column) = (first.moved(16, 16), left - 16, column + 16);
+        }
+        if left > 0 {
+            let [multipliers, _] = from(column);
+            each_run(first).for_each(|cursor| cursor.write_few(left, multipliers));
         }
     }
 }

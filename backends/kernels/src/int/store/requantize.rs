@@ -2,7 +2,7 @@
 
 #[cfg(target_arch = "x86_64")]
 use super::avx2;
-use super::{Run, Sum};
+use super::{Run, Runs, Sum};
 use crate::simd::{Simd, clamp, dispatch, round_small};
 use crate::{Decoder, Encoder, Isa, Scaling, Storage};
 
@@ -83,30 +83,23 @@ impl Requantizer {
         }
     }
 
-    #[cfg(target_arch = "x86_64")]
-    pub(super) fn plain_bytes(&self) -> Option<(&[f32], avx2::ByteRange)> {
-        let Method::Scaled(Scaled { multipliers, residual: None, fast, .. }) = &self.method else { return None };
-        Some((multipliers, (*fast)?))
-    }
-
     #[inline(always)]
-    pub(super) fn write<'a>(&self, runs: impl Iterator<Item = Run<'a, i32>>, residual: &[u8]) {
+    pub(super) fn write(&self, runs: Runs<'_, i32>, residual: &[u8]) {
         match &self.method {
             #[cfg(target_arch = "x86_64")]
-            Method::Scaled(scaled @ Scaled { fast: Some(range), .. }) => {
-                range.write(scaled, self.columns, runs, residual)
-            }
+            Method::Scaled(scaled @ Scaled { fast: Some(range), .. }) => range.write(scaled, runs, residual),
             _ => self.write_plainly(runs, residual),
         }
     }
 
-    pub(super) fn write_plainly<'a, T: Sum + 'a>(&self, runs: impl Iterator<Item = Run<'a, T>>, residual: &[u8]) {
+    pub(super) fn write_plainly<T: Sum>(&self, runs: Runs<'_, T>, residual: &[u8]) {
         match &self.method {
-            Method::Scaled(scaled) => dispatch!(scaled.isa, write_scaled(scaled, self.columns, runs, residual)),
+            Method::Scaled(scaled) => {
+                dispatch!(scaled.isa, write_scaled(scaled, self.columns, runs.joined(), residual))
+            }
             Method::Custom { element_size, rule } => {
                 for Run { column, sums, out, .. } in runs {
-                    let channels = (column..self.columns).chain((0..self.columns).cycle());
-                    for ((out, &sum), channel) in out.chunks_exact_mut(*element_size).zip(sums).zip(channels) {
+                    for (channel, (out, &sum)) in (column..).zip(out.chunks_exact_mut(*element_size).zip(sums)) {
                         let code = rule(channel, sum.into());
                         match out {
                             [byte] => *byte = code as u8,
@@ -140,13 +133,7 @@ impl Scaled {
 }
 
 #[inline(always)]
-fn write_scaled<'a, S: Simd, T: Sum + 'a>(
-    simd: S,
-    scaled: &Scaled,
-    columns: usize,
-    runs: impl Iterator<Item = Run<'a, T>>,
-    residual: &[u8],
-) {
+fn write_scaled<S: Simd, T: Sum>(simd: S, scaled: &Scaled, columns: usize, runs: Runs<'_, T>, residual: &[u8]) {
     let (mut values, mut others) = ([0.0; CHUNK], [0.0; CHUNK]);
     for Run { mut column, mut at, sums, out, .. } in runs {
         for (sums, out) in sums.chunks(CHUNK).zip(out.chunks_mut(CHUNK * scaled.result.storage.size())) {

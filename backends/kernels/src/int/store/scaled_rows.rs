@@ -1,6 +1,6 @@
 //! The store for activations that were quantized at run time, each row on its own grid.
 
-use super::{Run, Sum};
+use super::{Run, Runs, Sum};
 use crate::Isa;
 use crate::simd::{Simd, dispatch};
 
@@ -24,13 +24,13 @@ pub struct ScaledRows<'a> {
 }
 
 impl ScaledRows<'_> {
-    pub(super) fn write<'a, T: Sum + 'a>(&self, isa: Isa, runs: impl Iterator<Item = Run<'a, T>>) {
+    pub(super) fn write<T: Sum>(&self, isa: Isa, runs: Runs<'_, T>) {
         dispatch!(isa, write(self, runs));
     }
 }
 
 #[inline(always)]
-fn write<'a, S: Simd, T: Sum + 'a>(_: S, scales: &ScaledRows<'_>, runs: impl Iterator<Item = Run<'a, T>>) {
+fn write<S: Simd, T: Sum>(_: S, scales: &ScaledRows<'_>, runs: Runs<'_, T>) {
     for Run { row, column, at, sums, out } in runs {
         let (out, len) = (bytemuck::cast_slice_mut::<u8, f32>(out), sums.len());
         let (scale, zero) = (scales.row_scales[row], scales.row_zero_points[row]);
