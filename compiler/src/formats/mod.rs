@@ -1,20 +1,28 @@
 //! Model files, told apart by the end of their names.
 
+mod constants;
+mod qcm;
+mod qir;
+mod tflite;
+
 use std::fs;
+use std::io::Read;
 use std::path::Path;
 
 use qcc_ir::{Graph, Registry};
 
 use crate::LoadOptions;
 use crate::error::{Error, ErrorKind, Result};
-use crate::files::{extension, write_atomically};
+use crate::files::extension;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
     Qir,
+    Qcm,
+    Tflite,
 }
 
-const FORMATS: [(&str, Format); 1] = [("qir", Format::Qir)];
+const FORMATS: [(&str, Format); 3] = [("qir", Format::Qir), ("qcm", Format::Qcm), ("tflite", Format::Tflite)];
 
 impl Format {
     pub fn of(path: &Path) -> Result<Self> {
@@ -28,23 +36,46 @@ impl Format {
     }
 }
 
-pub(crate) fn load(path: &Path, _options: &LoadOptions, registry: &Registry) -> Result<Graph> {
+pub(crate) fn load(path: &Path, options: &LoadOptions, registry: &Registry) -> Result<Graph> {
     if !fs::metadata(path)?.is_file() {
         return Err(Error::new(ErrorKind::Io, "this is not a file"));
     }
-    match Format::of(path)? {
-        Format::Qir => qcc_ir::text::parse(&fs::read_to_string(path)?, registry)
-            .map_err(|error| Error::new(ErrorKind::Model, error)),
+    let format = Format::of(path)?;
+    refuse_stand_ins(path)?;
+    match format {
+        Format::Qir => qir::load(path, registry),
+        Format::Qcm => qcm::load(path, registry),
+        Format::Tflite => tflite::load(path, options),
     }
+}
+
+/// What a failed download or checkout leaves in a model's place.
+fn refuse_stand_ins(path: &Path) -> Result<()> {
+    let mut start = Vec::new();
+    fs::File::open(path)?.take(64).read_to_end(&mut start)?;
+    let start = start.to_ascii_lowercase();
+    let (cause, help) = if start.is_empty() {
+        ("the file is empty", "download or export the model again")
+    } else if start.starts_with(b"version https://git-lfs") {
+        ("this is a Git LFS pointer, not the model itself", "run `git lfs pull` in its repository")
+    } else if [&b"<!doctype html"[..], b"<html"].iter().any(|tag| start.trim_ascii_start().starts_with(tag)) {
+        ("this is a web page, not a model", "download the raw file, not the page that shows it")
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(ErrorKind::Model, cause).with_help(help))
 }
 
 pub(crate) fn save(graph: &Graph, path: &Path) -> Result<()> {
     match Format::of(path)? {
-        Format::Qir => write_atomically(path, graph.to_string().as_bytes()),
+        Format::Qir => qir::save(graph, path),
+        Format::Qcm => qcm::save(graph, path),
+        Format::Tflite => Err(Error::new(ErrorKind::Unsupported, "qcc does not write TFLite files")),
     }
 }
 
 /// The size of a model's file, with any weights that lie beside it.
 pub(crate) fn stored_bytes(path: &Path) -> Option<u64> {
-    Some(fs::metadata(path).ok()?.len())
+    let beside = (Format::of(path).ok()? == Format::Qir).then(|| qir::constants_path(path)).flatten();
+    [path].into_iter().chain(beside.as_deref()).map(|path| Some(fs::metadata(path).ok()?.len())).sum()
 }
