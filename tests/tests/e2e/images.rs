@@ -1,0 +1,89 @@
+//! Folders of images.
+
+use std::io::Cursor;
+
+use image::{DynamicImage, ImageFormat, Rgb, RgbImage};
+use qcc::Tensor;
+
+use crate::support::{Scratch, assert_mentions, identity};
+
+fn encoded(picture: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
+    let mut bytes = Cursor::new(Vec::new());
+    picture.into().write_to(&mut bytes, format).unwrap();
+    bytes.into_inner()
+}
+
+fn plain(colour: [u8; 3]) -> DynamicImage {
+    RgbImage::from_pixel(9, 7, Rgb(colour)).into()
+}
+
+/// What a model of input type `ty` is given for the folder `pictures`.
+fn fed(scratch: &Scratch, ty: &str, flags: &str) -> Tensor {
+    scratch.write("model.qir", identity(ty));
+    scratch.qcc(&format!("run model.qir --data pictures -o out.npz {flags}"));
+    scratch.array("out.npz", "y")
+}
+
+#[test]
+fn grey_alpha_letter_case_and_stray_files_do_no_harm() {
+    let (scratch, grey) = (Scratch::new(), plain([90; 3]));
+    scratch.write("pictures/a.PNG", encoded(grey.to_luma8(), ImageFormat::Png));
+    scratch.write("pictures/b.png", encoded(grey.to_rgba16(), ImageFormat::Png));
+    scratch.write("pictures/c.JPEG", encoded(grey.to_rgb8(), ImageFormat::Jpeg));
+    scratch.write("pictures/really-a-png.jpg", encoded(grey.to_luma_alpha8(), ImageFormat::Png));
+    for stray in ["Thumbs.db", "._a.PNG", "README.md", ".ipynb_checkpoints/x.png"] {
+        scratch.write(&format!("pictures/{stray}"), "not an image");
+    }
+    assert_eq!(fed(&scratch, "u8[1,2,2,3]", ""), Tensor::from_vec(&[4, 2, 2, 3], vec![90u8; 48]));
+    scratch.write("pictures/broken.jpg", "not an image");
+    scratch.refuses("run model.qir --data pictures -o out.npz", &["broken.jpg", "cannot read this image"]);
+}
+
+#[test]
+fn values_follow_the_flags_and_the_layout_follows_the_model() {
+    let scratch = Scratch::new();
+    scratch.write("pictures/a.png", encoded(plain([10, 20, 255]), ImageFormat::Png));
+    let flags = "--bgr --scale 1 --mean 5,10,20 --std 2";
+    assert_eq!(*fed(&scratch, "f32[1,3,1,2]", flags).to_f32(), [125.0, 125.0, 5.0, 5.0, -5.0, -5.0]);
+    assert_eq!(*fed(&scratch, "f32[n,2,1,3]", flags).to_f32(), [125.0, 5.0, -5.0, 125.0, 5.0, -5.0]);
+    assert!((fed(&scratch, "f32[1,3,2,2]", "--preset imagenet").to_f32()[8] - (1.0 - 0.406) / 0.225).abs() < 1e-5);
+    assert_eq!(fed(&scratch, "f32[1,1,2,2]", "--preset raw").to_f32()[0], 44.0);
+    assert_eq!(fed(&scratch, "f32[1,3,h,w]", "").shape(), [1, 3, 7, 9]);
+    assert_eq!(fed(&scratch, "f32[1,3,h,w]", "--image-size 5x4").shape(), [1, 3, 4, 5]);
+    assert_mentions(&scratch.expect(0, "run model.qir --data pictures -o out.npz").1, &["warning", "--preset"]);
+    scratch.refuses("run model.qir --data pictures -o out.npz --mean 127.5", &["--scale 1"]);
+}
+
+#[test]
+fn a_wide_picture_is_cropped_stretched_or_letterboxed() {
+    let scratch = Scratch::new();
+    let stripe = RgbImage::from_fn(8, 4, |x, _| Rgb([if (2..6).contains(&x) { 200 } else { 0 }; 3]));
+    scratch.write("pictures/a.png", encoded(stripe, ImageFormat::Png));
+    assert_eq!(fed(&scratch, "u8[1,4,4,1]", "").to_i64(), [200; 16]);
+    let stretched = fed(&scratch, "u8[1,4,4,1]", "--fit stretch").to_i64();
+    assert!(stretched[0] < 50 && stretched[1] > 150, "{stretched:?}");
+    let boxed = fed(&scratch, "u8[1,8,8,1]", "--fit letterbox").to_i64();
+    assert_eq!((&boxed[..16], &boxed[16..24]), (&[114; 16][..], &[0, 0, 200, 200, 200, 200, 0, 0][..]));
+}
+
+#[test]
+fn labels_come_from_subfolders_or_a_table() {
+    let scratch = Scratch::new();
+    // The strongest colour is the model's class.
+    scratch.write("model.qir", identity("f32[1,3,1,1]"));
+    for (name, colour) in [("red/a.png", [200, 0, 0]), ("green/b.png", [0, 200, 0]), ("blue/c.png", [0, 0, 200])] {
+        scratch.write(&format!("pictures/{name}"), encoded(plain(colour), ImageFormat::Png));
+    }
+    let eval = "eval model.qir --data pictures --layout nchw --seconds 0";
+    let right =
+        |flags: &str| (scratch.json(&format!("{eval} {flags}"))["outputs"][0]["top1"].as_f64().unwrap() * 0.03).round();
+    assert_eq!(right(""), 1.0);
+    scratch.write("classes.txt", "red\r\ngreen\r\nblue\r\n");
+    assert_eq!(right("--classes classes.txt"), 3.0);
+    scratch.write("pictures/Labels.CSV", "Colours\n\nLabel;File\n2;blue/c.png\n0.0;a.png\n0;B.PNG\n");
+    assert_eq!(right(""), 2.0);
+    scratch.write("pictures/Labels.CSV", "file,label\na.png,0\nb.png,1\n");
+    scratch.refuses(eval, &["c.png", "no label"]);
+    scratch.write("pictures/Labels.CSV", "file,label\na.png,0\nb.png,1\nc.png,N/A\n");
+    scratch.refuses(eval, &["Labels.CSV", "line 4", "`N/A`"]);
+}

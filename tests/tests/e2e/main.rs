@@ -1,0 +1,7 @@
+//! qcc as its users meet it: through the command line and the public API.
+
+mod commands;
+mod data;
+mod evaluation;
+mod images;
+mod support;
