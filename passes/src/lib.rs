@@ -1,5 +1,7 @@
 //! The pass manager and the rewrite passes of qcc.
 
+mod builtin;
+mod cleanup;
 mod manager;
 mod narrow_rows;
 mod recognize;

@@ -162,6 +162,11 @@ impl NewNode {
 
     /// Swaps the operator, keeping the rest.
     pub fn with_op(self, op: impl Operator) -> Self {
-        Self { op: Arc::new(op), ..self }
+        self.with_shared_op(Arc::new(op))
+    }
+
+    /// Like [`with_op`](Self::with_op), for an operator that is already shared.
+    pub fn with_shared_op(self, op: Arc<dyn Operator>) -> Self {
+        Self { op, ..self }
     }
 }

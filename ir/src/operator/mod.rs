@@ -7,6 +7,7 @@ mod signature;
 
 use std::any::Any;
 use std::fmt::Debug;
+use std::sync::Arc;
 
 pub use attrs::{Attr, AttrValue, Attributes, Attrs};
 pub use call::Call;
@@ -14,7 +15,7 @@ pub use registry::Registry;
 pub use signature::{Entry, Signature};
 pub(crate) use signature::{Fact, Operand};
 
-use crate::{Error, Graph, NodeId, OpError, Tensor, TensorType, Values};
+use crate::{Clamp, Error, Graph, NodeId, OpError, Tensor, TensorType, Values};
 
 /// The types of a node's results.
 pub type Types = Vec<TensorType>;
@@ -85,6 +86,16 @@ pub trait Operator: Attributes + Any + Debug + Send + Sync {
     /// Whether each result element depends only on the matching elements of the broadcast operands.
     fn is_elementwise(&self) -> bool {
         false
+    }
+
+    /// The activation that this operator applies last, if it can have one fused into it.
+    fn fused_clamp(&self) -> Option<Clamp> {
+        None
+    }
+
+    /// This operator with another [fused activation](Self::fused_clamp), if it can have one.
+    fn with_fused_clamp(&self, _clamp: Clamp) -> Option<Arc<dyn Operator>> {
+        None
     }
 
     /// What is known of a small integer result before the model runs, for shape arithmetic on symbolic sizes.

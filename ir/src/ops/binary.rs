@@ -1,5 +1,7 @@
 //! Functions of two broadcast values, such as `add`, `mul` and `less`.
 
+use std::sync::Arc;
+
 use crate::arithmetic::{Adder, Bounds, Store};
 use crate::{
     Call, Clamp, DType, Entry, Grid, OpError, Operator, Role, Signature, Tensor, TensorType, Tensors, Types,
@@ -207,6 +209,14 @@ impl Operator for Binary {
         let results: Option<Vec<_>> = left.into_iter().zip(right).map(|(a, b)| self.kind.on_integers(a, b)).collect();
         let results = results.ok_or_else(|| OpError::Invalid("an integer is divided by zero".into()))?;
         Ok(vec![Tensor::from_i64(call.elem().clone(), &shape, &results)?])
+    }
+
+    fn fused_clamp(&self) -> Option<Clamp> {
+        matches!(self.kind, Add | Sub | Mul).then_some(self.clamp)
+    }
+
+    fn with_fused_clamp(&self, clamp: Clamp) -> Option<Arc<dyn Operator>> {
+        self.fused_clamp().map(|_| Arc::new(self.with_clamp(clamp)) as _)
     }
 
     fn role(&self) -> Role {

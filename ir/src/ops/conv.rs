@@ -1,5 +1,7 @@
 //! `conv`.
 
+use std::sync::Arc;
+
 use super::{Geometry, Window, products};
 use crate::{
     Call, Clamp, Dim, OpError, OperandRole, Operator, Role, Signature, TensorType, Tensors, Types, attributes, ensure,
@@ -100,6 +102,14 @@ impl Operator for Conv {
             }
         }
         products::finish(call, sums, self.clamp)
+    }
+
+    fn fused_clamp(&self) -> Option<Clamp> {
+        Some(self.clamp)
+    }
+
+    fn with_fused_clamp(&self, clamp: Clamp) -> Option<Arc<dyn Operator>> {
+        Some(Arc::new(self.with_clamp(clamp)))
     }
 
     fn role(&self) -> Role {

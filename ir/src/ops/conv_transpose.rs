@@ -1,5 +1,7 @@
 //! `conv_transpose`.
 
+use std::sync::Arc;
+
 use super::{Conv, Extent, Padding, Reshape, Slice, Transpose, Window, products};
 use crate::{
     Call, Clamp, Dim, ElemType, Error, Granularity, Graph, Grid, NewNode, NodeId, OpError, OperandRole, Operator, Role,
@@ -161,6 +163,14 @@ impl Operator for ConvTranspose {
             }
         }
         products::finish(call, sums, self.clamp)
+    }
+
+    fn fused_clamp(&self) -> Option<Clamp> {
+        Some(self.clamp)
+    }
+
+    fn with_fused_clamp(&self, clamp: Clamp) -> Option<Arc<dyn Operator>> {
+        Some(Arc::new(self.with_clamp(clamp)))
     }
 
     fn role(&self) -> Role {

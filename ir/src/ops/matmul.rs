@@ -1,5 +1,7 @@
 //! `matmul`.
 
+use std::sync::Arc;
+
 use super::products;
 use crate::{
     Call, Clamp, OpError, OperandRole, Operator, Role, Signature, Tensor, TensorType, Tensors, Types, attributes,
@@ -81,6 +83,14 @@ impl Operator for MatMul {
             }
         }
         products::finish(call, sums, self.clamp)
+    }
+
+    fn fused_clamp(&self) -> Option<Clamp> {
+        Some(self.clamp)
+    }
+
+    fn with_fused_clamp(&self, clamp: Clamp) -> Option<Arc<dyn Operator>> {
+        Some(Arc::new(self.with_clamp(clamp)))
     }
 
     fn role(&self) -> Role {

@@ -1,3 +1,5 @@
-//! Each pass on small graphs.
+//! Tests of the passes. To add a case, put a `.qir` file in the pass's folder under `tests/cases`.
 
+mod cleanup;
+mod manager;
 mod recognize;
