@@ -4,6 +4,7 @@
 //! cache, and a store turns them into results. The choice depends only on the instruction set, the shape and the
 //! weights, and never changes a bit of the result.
 
+mod choose;
 mod depthwise;
 mod direct;
 mod dot;
@@ -11,6 +12,7 @@ mod filter;
 mod gather;
 mod lanes;
 mod limit;
+mod order;
 mod panels;
 mod product;
 mod split;

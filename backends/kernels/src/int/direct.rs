@@ -1,9 +1,10 @@
 //! Any convolution as a matrix product: gather a block of rows, multiply it by each panel, store.
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
 use std::ops::Range;
 
-use super::dot::{Form, Kernel};
+use super::choose::{Choice, Reordered, choose};
 use super::gather::Gather;
 use super::panels::{Panels, Rows};
 use super::split::{Split, pieces};
@@ -45,11 +46,16 @@ struct Wide {
 impl Direct {
     /// `narrow` says that every result fits an `i32`.
     pub fn new(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeClass, narrow: bool) -> Option<Self> {
-        let (depth, group_outputs) = (filter.depth(), filter.outputs / filter.groups);
-        let (kernel, row_nanos) = choose(isa, filter, codes, class, narrow);
+        let Choice { kernel, row_nanos, reordered } = choose(isa, filter, codes, class, narrow);
+        let (order, weights, lacking) = match reordered {
+            Some(Reordered { order, weights, lacking }) => (Some(order), Cow::Owned(weights), lacking),
+            None => (None, Cow::Borrowed(filter.weights), vec![0; filter.outputs]),
+        };
+        let (depth, group_outputs) = (weights.len() / filter.outputs, filter.outputs / filter.groups);
         let mut panels = Panels::new(kernel, depth, filter.groups * group_outputs.next_multiple_of(kernel.lanes));
-        let gather = Gather::new(isa, codes, kernel.form, filter.inputs, filter.groups, panels.depth());
-        let start = |output: usize| filter.start(output, gather.zero());
+        let gather = Gather::new(isa, codes, kernel.form, filter, panels.depth(), order);
+        let start = |output: usize| filter.start(output, gather.zero()) + lacking[output];
+        let row_nanos = row_nanos * filter.groups as f32;
 
         let wide = if narrow {
             None
@@ -68,7 +74,7 @@ impl Direct {
                 let first_panel = panels.len();
                 for outputs in runs(outputs.clone(), kernel.width()) {
                     let start = |column: usize| if narrow { start(outputs.start + column) as i32 } else { 0 };
-                    panels.push(&filter.weights[outputs.start * depth..outputs.end * depth], start);
+                    panels.push(&weights[outputs.start * depth..outputs.end * depth], start);
                 }
                 blocks.push(Columns { group, outputs, panels: first_panel..panels.len() });
             }
@@ -84,8 +90,12 @@ impl Direct {
     }
 
     pub fn name(&self) -> String {
-        let remainder = if self.panels.has_remainder() { " + remainder" } else { "" };
-        format!("{}{remainder}{}", self.panels.kernel().name, if self.wide.is_some() { " in parts" } else { "" })
+        let notes = [
+            (self.gather.reorders(), ", reordered"),
+            (self.panels.has_remainder(), " + remainder"),
+            (self.wide.is_some(), " in parts"),
+        ];
+        notes.into_iter().filter(|note| note.0).fold(self.panels.kernel().name.to_owned(), |name, note| name + note.1)
     }
 
     pub fn run(&self, window: &Window, x: &[u8], sink: Sink<'_>, pool: &mut Pool) {
@@ -186,35 +196,4 @@ impl Direct {
 /// `range` in runs of `len`; the last may be shorter.
 fn runs(range: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(len).map(move |start| start..range.end.min(start + len))
-}
-
-/// The fastest kernel that is exact for these operands, and the nanoseconds that it takes for a row.
-fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeClass, narrow: bool) -> (&'static Kernel, f32) {
-    /// Extras, weights, gathered bytes and results in a nanosecond.
-    const EXTRA_RATE: f32 = 2.4;
-    const MEMORY_RATE: f32 = 16.0;
-    const GATHER_RATE: f32 = 64.0;
-    const STORE_RATE: f32 = 14.0;
-
-    let (depth, columns) = (filter.depth(), filter.outputs / filter.groups);
-    let [least, greatest] = filter.extremes();
-    let byte_codes = codes.storage.size() == 1;
-    let is_exact = |kernel: &&Kernel| {
-        (kernel.weight_size == 2 || (least >= -128 && greatest <= 127))
-            && (kernel.form == Form::Words || byte_codes)
-            && (kernel.limit.is_none() || narrow)
-            && (kernel.row_terms.is_none() || (narrow && byte_codes && greatest <= i16::MAX - 255))
-    };
-    let timed = Kernel::all(isa).iter().filter(is_exact).map(|kernel| {
-        let share = kernel.limit.map_or(0.0, |limit| limit.extra_share(filter.weights, depth));
-        let extras = share * (depth.div_ceil(4) * columns.div_ceil(kernel.lanes)) as f32 / EXTRA_RATE;
-        let around = (depth * kernel.form.size()) as f32 / GATHER_RATE + columns as f32 / STORE_RATE;
-        (kernel, kernel.row_nanos(depth, columns) + extras + around)
-    });
-    let cost = |&(kernel, nanos): &(&Kernel, f32)| match class {
-        SizeClass::FewRows => nanos + (depth * columns * kernel.weight_size) as f32 / MEMORY_RATE,
-        _ => nanos,
-    };
-    let (kernel, nanos) = timed.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("one kernel has no conditions");
-    (kernel, nanos * filter.groups as f32)
 }

@@ -98,7 +98,7 @@ pub(super) struct Job<'a> {
     /// The bytes between rows of `x`.
     pub x_stride: usize,
     pub rows: usize,
-    /// The depth, in the kernel's steps: at least one.
+    /// The depth, in the kernel's steps.
     pub steps: usize,
     pub weights: *const u8,
     /// Whether the panel is two vectors wide, not one.
@@ -145,7 +145,7 @@ unsafe fn panel<D: Dot, const R: usize>(job: &Job<'_>) {
 #[inline(always)]
 unsafe fn tiles<D: Dot, const R: usize, const V: usize>(job: &Job<'_>) {
     // The next panel arrives evenly while this one is used.
-    let by = (V * D::WEIGHT_BYTES) as u32 / (job.rows / R).max(1) as u32 + 1;
+    let by = ((V * D::WEIGHT_BYTES) as u32).div_ceil((job.rows / R).max(1) as u32);
     let mut at = Cursor { row: 0, x: job.x, sums: job.sums, ahead: Ahead { at: job.ahead, by: by as usize } };
     // SAFETY: the caller vouches for the job.
     unsafe {
@@ -172,24 +172,25 @@ unsafe fn tiles_of<D: Dot, const R: usize, const V: usize>(job: &Job<'_>, at: &m
     for (row, offset) in offsets.iter_mut().enumerate().skip(1) {
         *offset = opaque(row * job.x_stride);
     }
-    // SAFETY: the job covers at least one step of these rows, and `V` vectors of starts and sums.
+    // SAFETY: the job covers `steps` steps of these rows, and `V` vectors of starts and sums.
     unsafe {
         let end = job.weights.add(job.steps * V * D::WEIGHT_BYTES);
         while at.row + R <= job.rows {
             let mut sums = [job.start.as_ptr().cast::<[D::Sums; V]>().read_unaligned(); R];
             let (mut first, mut weights) = (at.x, job.weights);
-            loop {
-                let mut x = [first; R];
-                for (x, offset) in x.iter_mut().zip(offsets) {
-                    *x = first.add(offset);
+            if job.steps % 2 == 1 {
+                D::step(&mut sums, rows(first, offsets), weights);
+                at.ahead.prefetch(1);
+                (first, weights) = (first.add(D::X_BYTES), weights.add(V * D::WEIGHT_BYTES));
+            }
+            while weights != end {
+                D::step(&mut sums, rows(first, offsets), weights);
+                D::step(&mut sums, rows(first.add(D::X_BYTES), offsets), weights.add(V * D::WEIGHT_BYTES));
+                if R == 1 {
+                    at.ahead.prefetch(1);
                 }
-                D::step(&mut sums, x, weights);
-                at.ahead.prefetch();
-                first = first.add(D::X_BYTES).map_addr(opaque);
-                weights = weights.add(V * D::WEIGHT_BYTES);
-                if weights == end {
-                    break;
-                }
+                at.ahead.prefetch(if R == 1 { 1 } else { 2 });
+                (first, weights) = (first.add(2 * D::X_BYTES).map_addr(opaque), weights.add(2 * V * D::WEIGHT_BYTES));
             }
             D::finish(&mut sums, job, at.row);
             for sums in &sums {
@@ -201,6 +202,15 @@ unsafe fn tiles_of<D: Dot, const R: usize, const V: usize>(job: &Job<'_>, at: &m
             (at.row, at.x) = (at.row + R, at.x.wrapping_add(R * job.x_stride));
         }
     }
+}
+
+#[inline(always)]
+fn rows<const R: usize>(first: *const u8, offsets: [usize; R]) -> [*const u8; R] {
+    let mut rows = [first; R];
+    for (row, offset) in rows.iter_mut().zip(offsets) {
+        *row = first.wrapping_add(offset);
+    }
+    rows
 }
 
 /// Hides where `value` came from. The compiler then addresses rows from one pointer, not with an addition for each.
@@ -223,7 +233,7 @@ struct Ahead {
 
 impl Ahead {
     #[inline(always)]
-    fn prefetch(&mut self) {
+    fn prefetch(&mut self, steps: usize) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: every x86-64 has the instruction, and it never faults.
         unsafe {
@@ -234,6 +244,6 @@ impl Ahead {
         unsafe {
             std::arch::asm!("prfm pldl2keep, [{}]", in(reg) self.at, options(nostack, readonly, preserves_flags));
         }
-        self.at = self.at.wrapping_add(self.by);
+        self.at = self.at.wrapping_add(steps * self.by);
     }
 }

@@ -8,8 +8,9 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::Codes;
 use super::dot::Form;
+use super::order::Order;
+use super::{Codes, Filter};
 use crate::simd::{Simd, dispatch};
 use crate::{Isa, Window};
 
@@ -27,13 +28,18 @@ pub(super) struct Gather {
     group_channels: usize,
     /// The elements of a row that the kernel reads.
     depth: usize,
+    order: Option<Order>,
 }
 
 impl Gather {
-    pub fn new(isa: Isa, codes: Codes, form: Form, channels: usize, groups: usize, depth: usize) -> Self {
-        let code_size = codes.storage.size();
+    pub fn new(isa: Isa, codes: Codes, form: Form, filter: &Filter<'_>, depth: usize, order: Option<Order>) -> Self {
+        let (code_size, channels) = (codes.storage.size(), filter.inputs);
         let (flip, zero) = codes.read_as(form == Form::SignedBytes || code_size == 2);
-        Self { isa, form, code_size, flip, zero, channels, group_channels: channels / groups, depth }
+        Self { isa, form, code_size, flip, zero, channels, group_channels: channels / filter.groups, depth, order }
+    }
+
+    pub fn reorders(&self) -> bool {
+        self.order.is_some()
     }
 
     pub fn zero(&self) -> i32 {
@@ -48,7 +54,7 @@ impl Gather {
 
     /// Whether [`Self::rows`] gives the input itself.
     pub fn is_free(&self, window: &Window) -> bool {
-        self.is_matrix(window) && self.flip == 0 && self.form.size() == 1
+        self.is_matrix(window) && self.flip == 0 && self.form.size() == 1 && self.order.is_none()
     }
 
     /// The bytes between rows.
@@ -74,7 +80,15 @@ impl Gather {
         if self.is_free(window) {
             return &x[pixels.start * self.depth..];
         }
+        let size = [pixels.len(), self.stride(window)];
+        if let Some(order) = self.order.as_ref().filter(|_| self.is_matrix(window) && self.depth.is_multiple_of(16)) {
+            order.apply(self.isa, Some(&x[pixels.start * self.depth..]), self.flip as u8, buffer, size);
+            return buffer;
+        }
         dispatch!(self.isa, gather(self, window, x, pixels, group, &mut *buffer));
+        if let Some(order) = &self.order {
+            order.apply(self.isa, None, 0, buffer, size);
+        }
         buffer
     }
 }

@@ -23,6 +23,9 @@ pub(super) trait Integers: Simd {
     /// `a · factor >> BITS`, keeping the sign.
     fn mul_shr_sums<const BITS: i32>(self, a: Self::Sums, factor: i32) -> Self::Sums;
 
+    /// Picks each byte from its run of 16 by `sources`, and flips the bits of `masks`. `N` is 16 or 32.
+    fn shuffle_and_flip<const N: usize>(self, bytes: [u8; N], sources: [u8; N], masks: [u8; N]) -> [u8; N];
+
     /// Adds to each sum the products of two neighbouring pairs of words.
     fn add_pairs(self, sums: Self::Sums, a: Self::Words, b: Self::Words) -> Self::Sums;
 }
@@ -52,6 +55,8 @@ impl Integers for Portable {
         shl_sums<BITS: i32>(a: Self::Sums) -> Self::Sums = from_fn(|lane| a[lane] << BITS);
         mul_shr_sums<BITS: i32>(a: Self::Sums, factor: i32) -> Self::Sums =
             from_fn(|lane| a[lane].wrapping_mul(factor) >> BITS);
+        shuffle_and_flip<N: usize>(bytes: [u8; N], sources: [u8; N], masks: [u8; N]) -> [u8; N] =
+            from_fn(|place| bytes[place / 16 * 16 + usize::from(sources[place])] ^ masks[place]);
         add_pairs(sums: Self::Sums, a: Self::Words, b: Self::Words) -> Self::Sums = from_fn(|lane| {
             let product = |word: usize| i32::from(a[word]) * i32::from(b[word]);
             sums[lane].wrapping_add(product(2 * lane)).wrapping_add(product(2 * lane + 1))
@@ -90,6 +95,10 @@ mod avx2 {
             shl_sums<BITS: i32>(a: __m256i) -> __m256i = proven!(_mm256_slli_epi32::<BITS>(a));
             mul_shr_sums<BITS: i32>(a: __m256i, factor: i32) -> __m256i =
                 proven!(_mm256_srai_epi32::<BITS>(_mm256_mullo_epi32(a, _mm256_set1_epi32(factor))));
+            shuffle_and_flip<N: usize>(bytes: [u8; N], sources: [u8; N], masks: [u8; N]) -> [u8; N] = proven!(match N {
+                16 => cast(_mm_xor_si128(_mm_shuffle_epi8(cast(bytes), cast(sources)), cast(masks))),
+                _ => cast(_mm256_xor_si256(_mm256_shuffle_epi8(cast(bytes), cast(sources)), cast(masks))),
+            });
             add_pairs(sums: __m256i, a: __m256i, b: __m256i) -> __m256i =
                 proven!(_mm256_add_epi32(sums, _mm256_madd_epi16(a, b)));
         }

@@ -42,8 +42,15 @@ struct Case {
 impl Case {
     fn new(rng: &mut Rng, window: Window, [inputs, outputs, groups]: [usize; 3], storage: Storage) -> Self {
         // Sizes that meet each limit, that nearly do, that do not, and that had a zero point.
-        let (usual, rare) = [(32, 32), (32, 127), (64, 64), (64, 127), (127, 127), (255, 255)][rng.usize(..6)];
-        let weight = |rng: &mut Rng| if rng.u8(..) < 2 { rng.i16(-rare..=rare) } else { rng.i16(-usual..=usual) };
+        let (usual, rare) =
+            [(32, 32), (32, 127), (64, 64), (64, 127), (75, 127), (127, 127), (255, 255)][rng.usize(..7)];
+        let weight = |rng: &mut Rng| {
+            if rng.u8(..) < 2 {
+                rng.choice([-rare - 1, rare, rng.clone().i16(-rare..=rare)]).unwrap()
+            } else {
+                rng.i16(-usual..=usual)
+            }
+        };
         let [low, high] = range(storage);
         let extreme = rng.bool();
         let code = |rng: &mut Rng| if extreme { [low, high, high][rng.usize(..3)] } else { rng.i32(low..=high) };
@@ -237,7 +244,19 @@ fn matrix_products_are_exact() {
         Case::new(rng, matrix_rows(rows), [inputs, outputs, 1], storage)
     });
     let plain = ["avx2 fours", "avx2 pairs", "avx2 crossed", "avx2 words", "avx2 widened"];
-    assert_ran_on_avx2(&names, &[&plain[..], &["avx2 fours + remainder", "avx2 pairs + remainder"]].concat());
+    assert_ran_on_avx2(
+        &names,
+        &[
+            &plain[..],
+            &[
+                "avx2 fours + remainder",
+                "avx2 pairs + remainder",
+                "avx2 pairs, reordered",
+                "avx2 pairs, reordered + remainder",
+            ],
+        ]
+        .concat(),
+    );
 }
 
 #[test]

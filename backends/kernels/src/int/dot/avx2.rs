@@ -18,7 +18,7 @@ const WORDS: Kernel = Kernel {
     group: 2,
     step: 4,
     rows: ROWS,
-    rate: 76.0,
+    rate: 72.0,
     limit: None,
     row_terms: None,
     run: run::<Words<false>>,
@@ -29,18 +29,18 @@ const PAIRS: Kernel = Kernel {
     form: Form::UnsignedBytes,
     weight_size: 1,
     group: 4,
-    rate: 95.0,
+    rate: 92.0,
     limit: Some(Limit::Pairs),
     run: run::<Pairs>,
     ..WORDS
 };
 
 pub(super) static KERNELS: [Kernel; 5] = [
-    Kernel { name: "avx2 fours", step: 8, rate: 121.0, limit: Some(Limit::Fours), run: run::<Fours>, ..PAIRS },
+    Kernel { name: "avx2 fours", step: 8, rate: 114.0, limit: Some(Limit::Fours), run: run::<Fours>, ..PAIRS },
     PAIRS,
-    Kernel { name: "avx2 crossed", rate: 85.0, row_terms: Some(row_terms), run: run::<Crossed>, ..WORDS },
+    Kernel { name: "avx2 crossed", rate: 80.0, row_terms: Some(row_terms), run: run::<Crossed>, ..WORDS },
     WORDS,
-    Kernel { name: "avx2 widened", weight_size: 1, rate: 66.0, run: run::<Words<true>>, ..WORDS },
+    Kernel { name: "avx2 widened", weight_size: 1, rate: 64.0, run: run::<Words<true>>, ..WORDS },
 ];
 
 #[target_feature(enable = "avx2")]
@@ -269,9 +269,11 @@ impl Dot for Fours {
             let (first, second) = (vectors::<V>(w, 0), vectors::<1>(w, V)[0]);
             for (sums, x) in sums.iter_mut().zip(x) {
                 let x = [broadcast(x), broadcast(x.add(4))];
-                sums[0] = add_fours(sums[0], x, first[0], second);
-                if V == 2 {
-                    sums[V - 1] = add_last_fours(sums[V - 1], x, first[V - 1], w);
+                match &mut sums[..] {
+                    [left, right] => {
+                        [*left, *right] = add_fours_twice([*left, *right], x, [first[0], second, first[V - 1]], w)
+                    }
+                    _ => sums[0] = add_fours(sums[0], x, first[0], second),
                 }
             }
         }
@@ -303,22 +305,34 @@ fn add_fours(mut sum: __m256i, x: [__m256i; 2], w0: __m256i, w1: __m256i) -> __m
     sum
 }
 
-/// The tile leaves no register for the last vector of a step's weights, so this reads it from `step` each time.
+/// [`add_fours`] for two vectors. The tile leaves no register for the last of their weights, so it is read from `step`.
 #[inline]
 #[target_feature(enable = "avx2")]
-unsafe fn add_last_fours(mut sum: __m256i, x: [__m256i; 2], w0: __m256i, step: *const u8) -> __m256i {
+unsafe fn add_fours_twice(
+    [mut left, mut right]: [__m256i; 2],
+    x: [__m256i; 2],
+    w: [__m256i; 3],
+    step: *const u8,
+) -> [__m256i; 2] {
     // SAFETY: the caller vouches for four vectors at `step`.
     unsafe {
         asm!(
-            "vpmaddubsw {x0}, {x0}, {w0}",
+            "vpmaddubsw {t}, {x0}, {w0}",
+            "vpmaddubsw {u}, {x1}, {w1}",
+            "vpmaddubsw {x0}, {x0}, {w2}",
             "vpmaddubsw {x1}, {x1}, [{step} + 96]",
+            "vpaddw {t}, {t}, {u}",
             "vpaddw {x0}, {x0}, {x1}",
+            "vpmaddwd {t}, {t}, {ones}",
             "vpmaddwd {x0}, {x0}, {ones}",
-            "vpaddd {sum}, {sum}, {x0}",
-            sum = inout(ymm_reg) sum, x0 = inout(ymm_reg) x[0] => _, x1 = inout(ymm_reg) x[1] => _,
-            w0 = in(ymm_reg) w0, step = in(reg) step, ones = in(ymm_reg) _mm256_set1_epi16(1),
+            "vpaddd {left}, {left}, {t}",
+            "vpaddd {right}, {right}, {x0}",
+            left = inout(ymm_reg) left, right = inout(ymm_reg) right,
+            x0 = inout(ymm_reg) x[0] => _, x1 = inout(ymm_reg) x[1] => _, t = out(ymm_reg) _, u = out(ymm_reg) _,
+            w0 = in(ymm_reg) w[0], w1 = in(ymm_reg) w[1], w2 = in(ymm_reg) w[2], step = in(reg) step,
+            ones = in(ymm_reg) _mm256_set1_epi16(1),
             options(readonly, nostack, preserves_flags),
         );
     }
-    sum
+    [left, right]
 }
