@@ -1,13 +1,16 @@
 //! The back-end interface of qcc, with its memory planner and conformance suite.
 
 mod backend;
+pub mod conformance;
 mod error;
 mod fusion;
+mod legalize;
 mod memory;
 mod reference;
 
 pub use backend::{Backend, CompileOptions, EmittedFile, Executor, Program, StepProfile};
 pub use error::Error;
 pub use fusion::ResidualAdd;
+pub use legalize::{expand_unsupported, legalize};
 pub use memory::{MemoryPlan, Place, Stage, byte_size, schedule};
 pub use reference::Reference;

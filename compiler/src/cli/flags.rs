@@ -52,6 +52,9 @@ pub(super) struct BackendFlags {
     /// What runs the model: cpu (the default), reference, cuda, cuda-emulated, or one that was added
     #[arg(long, value_name = "NAME", help_heading = "Running")]
     pub backend: Option<String>,
+    /// Run on the CPU the nodes that the back end cannot run, in place of refusing them
+    #[arg(long, help_heading = "Running")]
+    cpu_fallback: bool,
     /// How many threads to use [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_THREADS), help_heading = "Running")]
     threads: Option<u16>,
@@ -65,7 +68,7 @@ pub(super) struct BackendFlags {
 impl BackendFlags {
     /// The compiler and the options that these flags ask for.
     pub fn apply(&self, mut compiler: Compiler) -> Result<(Compiler, SessionOptions)> {
-        let mut options = SessionOptions::default();
+        let mut options = SessionOptions::default().cpu_fallback(self.cpu_fallback);
         if let Some(isa) = &self.isa {
             compiler = compiler.with_isa(isa.parse::<Isa>().map_err(Error::options)?);
         }

@@ -3,25 +3,38 @@
 use std::path::PathBuf;
 
 use qcc_ir::Graph;
-use qcc_passes::{Context, RemarkKind};
+use qcc_ir::text::dot;
+use qcc_passes::{Context, Pipeline, RemarkKind};
 
 use super::flags::LoadFlags;
 use super::print;
 use crate::Compiler;
 use crate::error::Result;
+use crate::files::write_atomically;
 use crate::text::Columns;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Emit {
+    /// The text form of the IR
+    Qir,
+    /// A graph for Graphviz: pipe it into `dot -Tsvg`
+    Dot,
+}
 
 #[derive(clap::Args)]
 pub(super) struct Opt {
     /// An .onnx, .tflite, .qir or .qcm file
     #[arg(required_unless_present = "list_passes")]
     model: Option<PathBuf>,
-    /// The passes to run, in order
+    /// The passes to run, in order. `cleanup` stands for those that run before quantizing or compiling
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     passes: Vec<String>,
     /// Write the result to a model file, in place of printing it
     #[arg(short, long, value_name = "OUT.qir")]
     output: Option<PathBuf>,
+    /// What to print
+    #[arg(long, ignore_case = true, default_value = "qir")]
+    emit: Emit,
     /// Print the values of large constants too, so that the text can be read back
     #[arg(long)]
     all_values: bool,
@@ -48,7 +61,10 @@ impl Opt {
             compiler.passes().passes().for_each(|pass| list.row([pass.name(), pass.summary()]));
             return print::result(list);
         };
-        let pipeline = compiler.passes().select(self.passes.iter().map(|name| name.trim()))?;
+        let pipeline = self.passes.iter().try_fold(Pipeline::new(), |pipeline, name| match name.trim() {
+            "cleanup" => Ok(pipeline.then(Pipeline::cleanup())),
+            name => compiler.passes().select([name]).map(|pass| pipeline.then(pass)),
+        })?;
         compiler.passes().select(self.print_after.iter().filter(|name| *name != "all"))?;
         let model = compiler.load(path, &self.reading.options())?;
         let (mut graph, mut context) = (model.graph().clone(), self.context());
@@ -60,10 +76,12 @@ impl Opt {
         if self.stop_after.is_some() {
             print::remark(format_args!("made {} rewrites", context.rewrite_count()));
         }
-        match &self.output {
-            Some(path) => model.with_graph(graph).save(path),
-            None if self.all_values => print::result(graph),
-            None => print::result(readable(&graph)),
+        match (self.emit, &self.output) {
+            (Emit::Dot, Some(path)) => write_atomically(path, dot(&graph).as_bytes()),
+            (Emit::Dot, None) => print::result(dot(&graph)),
+            (Emit::Qir, Some(path)) => model.with_graph(graph).save(path),
+            (Emit::Qir, None) if self.all_values => print::result(graph),
+            (Emit::Qir, None) => print::result(readable(&graph)),
         }
     }
 

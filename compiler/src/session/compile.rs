@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use qcc_backend::{Backend, CompileOptions, Program};
+use qcc_backend::{Backend, CompileOptions, Program, legalize};
 use qcc_ir::ops::ShapeOf;
 use qcc_ir::{Binding, ElemType, Graph, NodeId, OperandRole, Tensor, Value};
 use qcc_passes::Pipeline;
@@ -12,8 +12,6 @@ use crate::error::{Error, Result, quoted};
 
 /// An input with more elements than this is data, even if a shape depends on it.
 const MAX_DECIDING_ELEMENTS: usize = 64;
-/// An operator may expand into others that expand, but not for ever.
-const MAX_EXPANSIONS: usize = 8;
 
 pub(super) struct Compiled {
     pub program: Arc<dyn Program>,
@@ -22,9 +20,9 @@ pub(super) struct Compiled {
     inputs: Vec<(ElemType, Binding)>,
 }
 
-pub(super) fn clean_up(graph: Graph, _backend: &dyn Backend) -> Result<Graph> {
+pub(super) fn clean_up(graph: Graph, backend: &dyn Backend) -> Result<Graph> {
     graph.verify()?;
-    Ok(Pipeline::new().apply(graph)?)
+    Ok(Pipeline::cleanup_for(&backend.rules()).apply(graph)?)
 }
 
 impl Compiled {
@@ -38,7 +36,7 @@ impl Compiled {
         if !general.inputs().iter().zip(&bindings).all(is_same) {
             graph = clean_up(graph, &**backend)?;
         }
-        let graph = supported(backend.prepare(graph)?, &**backend)?;
+        let graph = legalize(&**backend, graph)?;
         let program = backend.compile(&graph, &CompileOptions::default().with_threads(threads))?;
         let inputs = inputs.iter().map(|input| input.elem().clone()).zip(bindings).collect();
         Ok(Self { program, threads, graph, inputs })
@@ -120,31 +118,4 @@ fn values_that_decide_shapes(graph: &Graph) -> HashSet<Value> {
         }
     }
     deciding
-}
-
-/// Expands the nodes that the back end lacks, and refuses by name those that remain.
-fn supported(mut graph: Graph, backend: &dyn Backend) -> Result<Graph> {
-    let refused = |graph: &Graph| -> Vec<(NodeId, String)> {
-        let computed = graph.live_order().into_iter().filter(|&id| !graph[id].operands().is_empty());
-        computed.filter_map(|id| Some((id, backend.supports(graph, id).err()?))).collect()
-    };
-    let mut lacking = refused(&graph);
-    for _ in 0..MAX_EXPANSIONS {
-        let mut expanded = false;
-        for &(id, _) in &lacking {
-            let Some(values) = graph[id].shared_op().expand(&mut graph, id)? else { continue };
-            graph.results(id).into_iter().zip(values).try_for_each(|(old, new)| graph.replace(old, new))?;
-            expanded = true;
-        }
-        if !expanded {
-            break;
-        }
-        graph.remove_dead();
-        lacking = refused(&graph);
-    }
-    if lacking.is_empty() {
-        return Ok(graph);
-    }
-    let nodes = lacking.into_iter().map(|(id, reason)| (graph[id].name().to_owned(), reason)).collect();
-    Err(qcc_backend::Error::Unsupported { backend: backend.name().into(), nodes }.into())
 }

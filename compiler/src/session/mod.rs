@@ -1,6 +1,7 @@
 //! Running a model: programs compiled for each input shape as it is met.
 
 mod compile;
+mod fallback;
 mod runner;
 mod timing;
 
@@ -8,6 +9,7 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use compile::Compiled;
+use fallback::WithFallback;
 use qcc_backend::{Backend, EmittedFile};
 use qcc_cpu::Isa;
 use qcc_ir::Tensor;
@@ -28,6 +30,7 @@ const CACHED_PROGRAMS: usize = 32;
 pub struct SessionOptions {
     backend: Option<String>,
     threads: Option<usize>,
+    cpu_fallback: bool,
 }
 
 impl SessionOptions {
@@ -41,6 +44,12 @@ impl SessionOptions {
     #[must_use]
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads.max(1)), ..self }
+    }
+
+    /// Whether the CPU runs the nodes that the back end cannot, with a warning for each. By default they are refused.
+    #[must_use]
+    pub fn cpu_fallback(self, cpu_fallback: bool) -> Self {
+        Self { cpu_fallback, ..self }
     }
 
     pub(crate) fn thread_count(&self) -> usize {
@@ -79,7 +88,10 @@ impl Session {
     }
 
     pub(crate) fn with_compiler(compiler: &Compiler, model: &Model, options: &SessionOptions) -> Result<Self> {
-        let backend = compiler.backend(options.backend.as_deref().unwrap_or(compiler.backend_names()[0]))?.clone();
+        let mut backend = compiler.backend(options.backend.as_deref().unwrap_or(compiler.backend_names()[0]))?.clone();
+        if options.cpu_fallback {
+            backend = Arc::new(WithFallback { preferred: backend, cpu: compiler.backend("cpu")?.clone() });
+        }
         let graph = compile::clean_up(model.graph().clone(), &*backend).map_err(|error| model.blame(error))?;
         Ok(Self {
             model: model.with_graph(graph),

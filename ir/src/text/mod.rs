@@ -12,11 +12,13 @@
 //! `Graph` implements `Display` and `FromStr` with every constant inline. [`split`] and [`parse_split`] keep the
 //! large ones apart.
 
+mod dot;
 mod lex;
 mod parse;
 mod print;
 mod values;
 
+pub use dot::dot;
 pub use lex::ParseError;
 pub use parse::{parse, parse_split};
 pub(crate) use print::Name;

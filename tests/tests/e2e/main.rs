@@ -4,4 +4,5 @@ mod commands;
 mod data;
 mod evaluation;
 mod images;
+mod random_graphs;
 mod support;
