@@ -31,7 +31,13 @@ fn own_backends(isa: Isa) -> Vec<Arc<dyn Backend>> {
 impl Default for Compiler {
     fn default() -> Self {
         let (isa, passes) = (Isa::best(), Pipeline::builtin());
-        Self { isa, backends: own_backends(isa), passes, operators: Registry::default(), progress: Progress::default() }
+        Self {
+            isa,
+            backends: own_backends(isa),
+            passes,
+            operators: crate::formats::operators(),
+            progress: Progress::default(),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Model files, told apart by the end of their names.
 
 mod constants;
+pub(crate) mod onnx;
 mod qcm;
 mod qir;
 mod tflite;
@@ -17,12 +18,14 @@ use crate::files::extension;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
+    Onnx,
     Qir,
     Qcm,
     Tflite,
 }
 
-const FORMATS: [(&str, Format); 3] = [("qir", Format::Qir), ("qcm", Format::Qcm), ("tflite", Format::Tflite)];
+const FORMATS: [(&str, Format); 4] =
+    [("onnx", Format::Onnx), ("qir", Format::Qir), ("qcm", Format::Qcm), ("tflite", Format::Tflite)];
 
 impl Format {
     pub fn of(path: &Path) -> Result<Self> {
@@ -36,6 +39,13 @@ impl Format {
     }
 }
 
+/// The IR's operators, and those that only importers make.
+pub(crate) fn operators() -> Registry {
+    let mut registry = Registry::default();
+    registry.register(onnx::Deferred::default());
+    registry
+}
+
 pub(crate) fn load(path: &Path, options: &LoadOptions, registry: &Registry) -> Result<Graph> {
     if !fs::metadata(path)?.is_file() {
         return Err(Error::new(ErrorKind::Io, "this is not a file"));
@@ -43,6 +53,7 @@ pub(crate) fn load(path: &Path, options: &LoadOptions, registry: &Registry) -> R
     let format = Format::of(path)?;
     refuse_stand_ins(path)?;
     match format {
+        Format::Onnx => onnx::load(path, options),
         Format::Qir => qir::load(path, registry),
         Format::Qcm => qcm::load(path, registry),
         Format::Tflite => tflite::load(path, options),
@@ -68,6 +79,7 @@ fn refuse_stand_ins(path: &Path) -> Result<()> {
 
 pub(crate) fn save(graph: &Graph, path: &Path) -> Result<()> {
     match Format::of(path)? {
+        Format::Onnx => Err(Error::new(ErrorKind::Unsupported, "qcc does not write ONNX files")),
         Format::Qir => qir::save(graph, path),
         Format::Qcm => qcm::save(graph, path),
         Format::Tflite => Err(Error::new(ErrorKind::Unsupported, "qcc does not write TFLite files")),

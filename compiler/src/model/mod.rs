@@ -41,7 +41,7 @@ impl From<Graph> for Model {
 impl Model {
     /// Reads an `.onnx`, `.tflite`, `.qir` or `.qcm` file. [`Compiler::load`](crate::Compiler::load) takes options.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Self::load_with(path.as_ref(), &LoadOptions::default(), &Registry::default())
+        Self::load_with(path.as_ref(), &LoadOptions::default(), &formats::operators())
     }
 
     pub(crate) fn load_with(path: &Path, options: &LoadOptions, registry: &Registry) -> Result<Self> {
