@@ -18,6 +18,7 @@ type Chooser = fn(&Context<'_>, NodeId) -> Option<Planned>;
 
 /// The first offer is taken, so those that fuse several nodes come first.
 const CHOOSERS: &[Chooser] = &[
+    steps::transformer::plan,
     steps::integer::plan,
     steps::float::plan,
     steps::planar::plan,

@@ -11,3 +11,4 @@ pub(crate) mod pool;
 pub(crate) mod reduce;
 pub(crate) mod reference;
 pub(crate) mod table;
+pub(crate) mod transformer;

@@ -58,7 +58,8 @@ impl Attention {
         Ok((Exponential::new(self.score_unit(query, key)), store))
     }
 
-    fn score_unit(&self, query: &Grid, key: &Grid) -> f64 {
+    /// The real value of one step of an integer score.
+    pub fn score_unit(&self, query: &Grid, key: &Grid) -> f64 {
         f64::from(self.scale) * f64::from(query.scale()) * f64::from(key.scale())
     }
 

@@ -27,11 +27,13 @@ impl Pipeline {
             .with(dead::RemoveDead)
             .with(fold_constants::FoldConstants)
             .with(no_ops::pass())
+            .with(crate::recognize())
             .with(transposes::SinkTransposes)
             .with(duplicates::MergeDuplicates)
             .with(fold_pads::pass())
             .with(fold_batch_norm::pass())
             .with(fuse_activations::pass(rules))
+            .with(crate::narrow_rows())
     }
 }
 

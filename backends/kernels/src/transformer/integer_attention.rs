@@ -1,5 +1,7 @@
 //! Masked attention in integers.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 
 use super::{AttentionShape, Mask, MaskValues};
@@ -51,6 +53,8 @@ pub struct IntegerAttention {
     pub inputs: [Decoder; 3],
     /// Turns scores into shares.
     pub exponential: Exponential,
+    /// The real value of a step of a score, to which a float mask is rounded.
+    pub score_unit: f64,
     /// Requantizes the weighted sum.
     pub output: Encoder,
 }
@@ -95,10 +99,9 @@ impl Centred for i32 {
 }
 
 impl IntegerAttention {
-    /// The operands are the queries, the keys and the values. A mask must be [`MaskValues::Keep`], and shuts keys out
-    /// wholly; a query with no key left gives zeros.
+    /// The operands are the queries, the keys and the values. False and −∞ in a mask shut a key out wholly, and a
+    /// query with no key left gives zeros.
     pub fn run(&self, isa: Isa, operands: [&[u8]; 3], mask: Option<Mask<'_>>, out: &mut [u8], pool: &mut Pool) {
-        assert!(mask.is_none_or(|mask| matches!(mask.values, MaskValues::Keep(..))));
         let narrow = self.inputs.iter().all(|input| input.storage.size() == 1) && self.shape.depth < 1 << 15;
         self.shape.for_each_head(out, self.output.storage.size(), pool, |sequence, head, tile, scratch| {
             if narrow {
@@ -145,14 +148,11 @@ fn attend<S: Simd, T: Centred>(
         for (out, &code) in query.iter_mut().zip(codes) {
             *out = T::new(round_small(code));
         }
-        let keep = match mask {
-            Some(mask @ Mask { values: MaskValues::Keep(keep, _), .. }) => {
-                &keep[mask.span([sequence, head, row], keys)]
-            }
-            _ => &[1],
-        };
-        for ((score, key), &keep) in scores.iter_mut().zip(key_rows.chunks_exact(depth)).zip(keep.iter().cycle()) {
-            *score = if keep == 0 { Exponential::MASKED } else { T::dot(query, key) };
+        for (score, key) in scores.iter_mut().zip(key_rows.chunks_exact(depth)) {
+            *score = T::dot(query, key);
+        }
+        if let Some(mask) = mask {
+            apply(mask.values, mask.span([sequence, head, row], keys), job.score_unit, scores);
         }
         job.exponential.shares(scores, shares);
         for (weight, &share) in weights.iter_mut().zip(&*shares) {
@@ -162,5 +162,21 @@ fn attend<S: Simd, T: Centred>(
             *sum = T::dot(weights, values) as f32;
         }
         job.output.encode(simd, &floats[..value_depth], out.row(row));
+    }
+}
+
+fn apply(mask: MaskValues<'_>, span: Range<usize>, unit: f64, scores: &mut [i64]) {
+    match mask {
+        MaskValues::Keep(keep, _) => {
+            for (score, &keep) in scores.iter_mut().zip(keep[span].iter().cycle()) {
+                *score = if keep == 0 { Exponential::MASKED } else { *score };
+            }
+        }
+        MaskValues::Add(values) => {
+            for (score, &value) in scores.iter_mut().zip(values[span].iter().cycle()) {
+                let steps = ((f64::from(value) / unit).round() as i64).clamp(-1 << 60, 1 << 60);
+                *score = if value == f32::NEG_INFINITY { Exponential::MASKED } else { *score + steps };
+            }
+        }
     }
 }

@@ -1,0 +1,16 @@
+//! The steps for norms, softmax, attention, and products whose weights or rows are quantized on their own.
+
+mod attention;
+mod dynamic;
+mod rows;
+mod weight_only;
+
+use qcc_ir::NodeId;
+
+use crate::context::Context;
+use crate::step::Planned;
+
+pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let choosers = [attention::plan, dynamic::plan, rows::quantize, rows::norm, rows::softmax, weight_only::plan];
+    choosers.into_iter().find_map(|choose| choose(cx, id))
+}
