@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use qcc_backend::{Backend, Reference};
 use qcc_cpu::{Cpu, Isa};
+use qcc_cuda::Cuda;
 use qcc_ir::{Operator, Registry};
 use qcc_passes::{Pass, Pipeline};
 
@@ -25,7 +26,7 @@ pub struct Compiler {
 }
 
 fn own_backends(isa: Isa) -> Vec<Arc<dyn Backend>> {
-    vec![Arc::new(Cpu::new(isa)), Arc::new(Reference)]
+    vec![Arc::new(Cpu::new(isa)), Arc::new(Reference), Arc::new(Cuda::gpu()), Arc::new(Cuda::emulated())]
 }
 
 impl Default for Compiler {

@@ -1,0 +1,52 @@
+//! The back end against the reference, through the emulator, NVRTC and a stand-in for the driver.
+
+mod cubins;
+mod emulator;
+mod kernels;
+mod launcher;
+mod source;
+
+use qcc_backend::{Backend, CompileOptions, Error};
+use qcc_ir::testing::{Tolerance, compare, seeded_inputs};
+use qcc_ir::{Graph, Tensor, interpret};
+
+use crate::Cuda;
+use crate::plan::Plan;
+
+const INTEGER_CONV: &str = include_str!("cases/integer_conv.qir");
+const INTEGER_DEPTHWISE: &str = include_str!("cases/integer_depthwise.qir");
+const INTEGER_ELEMENTWISE: &str = include_str!("cases/integer_elementwise.qir");
+const INTEGER_MATMUL: &str = include_str!("cases/integer_matmul.qir");
+const INTEGER_ROWS: &str = include_str!("cases/integer_rows.qir");
+const FLOAT: &str = include_str!("cases/float.qir");
+
+fn parse(text: &str) -> Graph {
+    text.parse().unwrap_or_else(|error| panic!("{error}"))
+}
+
+fn plan(graph: &Graph) -> Plan {
+    crate::generate::generate(&Cuda::gpu().prepare(graph.clone()).unwrap()).unwrap()
+}
+
+fn run(backend: Cuda, graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
+    backend.compile(&backend.prepare(graph.clone())?, &CompileOptions::default())?.executor()?.run(inputs)
+}
+
+/// Runs twice in shuffled order, since the second run meets whatever the first left in the arena.
+fn check(graph: &Graph, tolerance: Tolerance) {
+    let backend = Cuda::emulated_shuffled(7);
+    let program = backend.compile(&backend.prepare(graph.clone()).unwrap(), &CompileOptions::default());
+    let mut executor = program.and_then(|program| program.executor()).unwrap_or_else(|error| panic!("{error}"));
+    for seed in 0..2 {
+        let inputs = seeded_inputs(graph, seed);
+        let found = executor.run(&inputs).unwrap_or_else(|error| panic!("{error}"));
+        compare(graph, &interpret(graph, &inputs).unwrap(), &found, tolerance).unwrap();
+    }
+}
+
+/// Says on the terminal, past the test harness's capture, that a test cannot run. CI allows no such thing.
+fn skip(reason: &str) {
+    assert!(std::env::var_os("QCC_REQUIRE_CUDA_TOOLS").is_none(), "{reason}");
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED {test}: {reason}\n").as_bytes()).unwrap();
+}
