@@ -27,6 +27,7 @@ const CHOOSERS: &[Chooser] = &[
     steps::table::plan,
     steps::pool::plan,
     steps::reduce::plan,
+    steps::recurrent::plan,
     steps::movement::plan,
     steps::gather::plan,
 ];

@@ -7,6 +7,7 @@ mod isa;
 pub mod movement;
 mod numbers;
 pub mod pool;
+pub mod recurrent;
 pub mod reduce;
 mod simd;
 mod strides;
