@@ -79,7 +79,7 @@ impl Opt {
         match (self.emit, &self.output) {
             (Emit::Dot, Some(path)) => write_atomically(path, dot(&graph).as_bytes()),
             (Emit::Dot, None) => print::result(dot(&graph)),
-            (Emit::Qir, Some(path)) => model.with_graph(graph).save(path),
+            (Emit::Qir, Some(path)) => model.with_graph(graph).save_with(path, compiler.progress()),
             (Emit::Qir, None) if self.all_values => print::result(graph),
             (Emit::Qir, None) => print::result(readable(&graph)),
         }

@@ -4,7 +4,7 @@ mod constants;
 pub(crate) mod onnx;
 mod qcm;
 mod qir;
-mod tflite;
+pub(crate) mod tflite;
 
 use std::fs;
 use std::io::Read;
@@ -12,9 +12,9 @@ use std::path::Path;
 
 use qcc_ir::{Graph, Registry};
 
-use crate::LoadOptions;
 use crate::error::{Error, ErrorKind, Result};
 use crate::files::extension;
+use crate::{LoadOptions, Progress};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
@@ -77,12 +77,12 @@ fn refuse_stand_ins(path: &Path) -> Result<()> {
     Err(Error::new(ErrorKind::Model, cause).with_help(help))
 }
 
-pub(crate) fn save(graph: &Graph, path: &Path) -> Result<()> {
+pub(crate) fn save(graph: &Graph, path: &Path, progress: &Progress) -> Result<()> {
     match Format::of(path)? {
         Format::Onnx => Err(Error::new(ErrorKind::Unsupported, "qcc does not write ONNX files")),
         Format::Qir => qir::save(graph, path),
         Format::Qcm => qcm::save(graph, path),
-        Format::Tflite => Err(Error::new(ErrorKind::Unsupported, "qcc does not write TFLite files")),
+        Format::Tflite => tflite::save(graph, path, progress),
     }
 }
 

@@ -52,9 +52,14 @@ impl Model {
 
     /// Writes the format that `path` ends in. After a failure, an older file is as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.save_with(path, &crate::Progress::default())
+    }
+
+    /// Like [`save`](Self::save), and warns `progress` of whatever the format cannot hold as it is.
+    pub fn save_with(&self, path: impl AsRef<Path>, progress: &crate::Progress) -> Result<()> {
         let path = path.as_ref();
         let _span = tracing::info_span!("save", name = %path.display()).entered();
-        formats::save(&self.graph, path).in_file(path)
+        formats::save(&self.graph, path, progress).in_file(path)
     }
 
     /// The graph.

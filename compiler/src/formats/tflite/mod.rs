@@ -1,7 +1,9 @@
 //! TFLite files, in and out.
 
-#[allow(dead_code, unused_imports)]
+mod export;
 mod file;
 mod import;
 
+pub(crate) use export::rules;
+pub(super) use export::save;
 pub(super) use import::load;

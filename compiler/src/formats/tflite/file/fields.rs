@@ -79,7 +79,7 @@ tables! {
     transpose_conv = 49 {
         PADDING @ 0: u8 = 0, STRIDE_W @ 1: i32 = 0, STRIDE_H @ 2: i32 = 0, ACTIVATION @ 3: u8 = 0,
     }
-    fake_quant = 58 {
+    fake_quant {
         MIN @ 0: f32 = 0.0, MAX @ 1: f32 = 0.0, BITS @ 2: i32 = 0, NARROW @ 3: u8 = 0,
     }
     pack { AXIS @ 1: i32 = 0 }

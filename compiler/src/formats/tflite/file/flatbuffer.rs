@@ -12,6 +12,7 @@ pub struct OutOfBounds;
 type Result<T> = std::result::Result<T, OutOfBounds>;
 
 /// A field of a table: its position in the schema, and the type that it holds.
+#[derive(Clone, Copy)]
 pub struct Field<T> {
     pub slot: u16,
     pub default: T,

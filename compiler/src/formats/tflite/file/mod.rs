@@ -4,11 +4,13 @@ mod builtin;
 pub mod fields;
 mod flatbuffer;
 mod read;
+mod version;
 mod write;
 
 pub use builtin::Builtin;
 pub use flatbuffer::{Field, Table};
 pub use read::{Code, File, OperatorEntry, TensorEntry};
+pub use version::least_version;
 pub use write::{Draft, DraftOperator, DraftTensor, Options};
 
 use qcc_ir::DType;

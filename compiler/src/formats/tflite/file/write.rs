@@ -1,5 +1,7 @@
 //! Writing lists of tensors and operators as a file.
 
+use std::collections::HashMap;
+
 use flatbuffers::{FlatBufferBuilder, Push, TableFinishedWIPOffset, UnionWIPOffset, WIPOffset};
 use indexmap::IndexMap;
 use qcc_ir::{Granularity, Grid, Tensor};
@@ -73,7 +75,11 @@ impl Options {
 
 type Offset = WIPOffset<UnionWIPOffset>;
 
-struct Writer(FlatBufferBuilder<'static>);
+struct Writer {
+    builder: FlatBufferBuilder<'static>,
+    /// A zero point takes eight bytes a channel, and most lists of them are equal, so tensors share them.
+    zero_points: HashMap<Vec<i64>, Offset>,
+}
 
 impl Draft {
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
@@ -86,7 +92,7 @@ impl Draft {
             let error = Error::new(ErrorKind::Unsupported, "qcc writes TFLite files of up to 1 GiB");
             return Err(error.with_help("quantize the model, or write it as .onnx or .qcm"));
         }
-        let mut out = Writer(FlatBufferBuilder::with_capacity(most));
+        let mut out = Writer { builder: FlatBufferBuilder::with_capacity(most), zero_points: HashMap::new() };
 
         // Buffer 0 is always empty, and equal constants are stored once.
         let mut buffers: IndexMap<&[u8], Offset> = IndexMap::from([(&[][..], out.table(&[], |_| {}))]);
@@ -132,38 +138,38 @@ impl Draft {
         ];
         let root = out.table(&links, |out| out.set(model::VERSION, SCHEMA_VERSION));
         out.align_before(size_of::<u32>() + IDENTIFIER.len());
-        out.0.finish(root, Some(IDENTIFIER));
-        Ok(out.0.finished_data().to_vec())
+        out.builder.finish(root, Some(IDENTIFIER));
+        Ok(out.builder.finished_data().to_vec())
     }
 }
 
 impl Writer {
     /// The file is built from its end, so what is aligned from there is aligned if the whole length is.
     fn align_before(&mut self, length: usize) {
-        while !(self.0.unfinished_data().len() + length).is_multiple_of(DATA_ALIGNMENT) {
-            self.0.push(0u8);
+        while !(self.builder.unfinished_data().len() + length).is_multiple_of(DATA_ALIGNMENT) {
+            self.builder.push(0u8);
         }
     }
 
     fn list<T: Push<Output: 'static>>(&mut self, items: &[T]) -> Offset {
-        self.0.create_vector(items).as_union_value()
+        self.builder.create_vector(items).as_union_value()
     }
 
     fn text(&mut self, text: &str) -> Offset {
-        self.0.create_shared_string(text).as_union_value()
+        self.builder.create_shared_string(text).as_union_value()
     }
 
     fn set<T: Push + PartialEq>(&mut self, field: Field<T>, value: T) {
-        self.0.push_slot(field.vtable_offset(), value, field.default);
+        self.builder.push_slot(field.vtable_offset(), value, field.default);
     }
 
     fn table(&mut self, links: &[(Link, Offset)], scalars: impl FnOnce(&mut Self)) -> Offset {
-        let start = self.0.start_table();
+        let start = self.builder.start_table();
         for (field, offset) in links {
-            self.0.push_slot_always(field.vtable_offset(), *offset);
+            self.builder.push_slot_always(field.vtable_offset(), *offset);
         }
         scalars(self);
-        let table: WIPOffset<TableFinishedWIPOffset> = self.0.end_table(start);
+        let table: WIPOffset<TableFinishedWIPOffset> = self.builder.end_table(start);
         table.as_union_value()
     }
 
@@ -184,8 +190,9 @@ impl Writer {
 
     fn grid(&mut self, grid: &Grid) -> Offset {
         let zero_points: Vec<i64> = grid.zero_points().iter().map(|&zero_point| zero_point.into()).collect();
-        let links =
-            [(quantization::ZERO_POINTS, self.list(&zero_points)), (quantization::SCALES, self.list(grid.scales()))];
+        let shared = self.zero_points.get(&zero_points).copied().unwrap_or_else(|| self.list(&zero_points));
+        self.zero_points.insert(zero_points, shared);
+        let links = [(quantization::ZERO_POINTS, shared), (quantization::SCALES, self.list(grid.scales()))];
         let axis = if let Granularity::Axis(axis) = grid.granularity() { axis } else { 0 };
         self.table(&links, |out| out.set(quantization::AXIS, axis as i32))
     }
@@ -207,8 +214,8 @@ impl Writer {
             vec![(operator::INPUTS, self.list(&draft.inputs)), (operator::OUTPUTS, self.list(&draft.outputs))];
         if *kind != 0 {
             let options = self.table(&[], |out| {
-                words.iter().for_each(|&(at, value)| out.0.push_slot_always(at, value));
-                bytes.iter().for_each(|&(at, value)| out.0.push_slot_always(at, value));
+                words.iter().for_each(|&(at, value)| out.builder.push_slot_always(at, value));
+                bytes.iter().for_each(|&(at, value)| out.builder.push_slot_always(at, value));
             });
             links.push((operator::OPTIONS, options));
         }

@@ -12,6 +12,7 @@ mod tensors;
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
+use indexmap::{IndexMap, IndexSet};
 use qcc_ir::{Dim, Graph, Value, nearest_names};
 use site::Site;
 
@@ -39,24 +40,30 @@ pub fn load(path: &Path, options: &LoadOptions) -> Result<Graph> {
     Ok(graph)
 }
 
-fn chosen_outputs(file: &File<'_>, cut_at: &[String]) -> Result<Vec<usize>> {
+/// The name and the tensor of each output. A cut may give a tensor's whole name, or its node's.
+fn chosen_outputs(file: &File<'_>, cut_at: &[String]) -> Result<IndexMap<String, usize>> {
     if cut_at.is_empty() {
-        return Ok(file.outputs.clone());
+        let outputs: IndexSet<_> = file.outputs.iter().copied().collect();
+        let named: IndexMap<_, _> = outputs.iter().map(|&index| (tensors::name(file, index), index)).collect();
+        return (named.len() == outputs.len())
+            .then_some(named)
+            .ok_or_else(|| site::invalid("two outputs have one name"));
     }
-    let names = || file.tensors.iter().map(|tensor| tensor.name.as_str());
-    let find = |wanted: &String| {
-        names().position(|name| name == wanted).ok_or_else(|| {
-            Error::options(format!("there is no tensor {} to cut at", quoted(wanted)))
-                .with_help(format!("the nearest names are {}", nearest_names(wanted, names())))
-        })
+    let computed = file.operators.iter().flat_map(|entry| &entry.outputs);
+    let mut known: IndexMap<_, _> = computed.map(|&index| (tensors::node_name(file, index), index)).collect();
+    known.extend((0..file.tensors.len()).map(|index| (tensors::name(file, index), index)));
+    let find = |wanted: &String| match known.get(wanted) {
+        Some(&index) => Ok((wanted.clone(), index)),
+        None => Err(Error::options(format!("there is no tensor {} to cut at", quoted(wanted)))
+            .with_help(format!("the nearest names are {}", nearest_names(wanted, known.keys().map(String::as_str))))),
     };
     cut_at.iter().map(find).collect()
 }
 
 /// A file lists its operators in the order in which they run.
-fn operators_needed_for<'a>(file: &'a File<'a>, outputs: &[usize]) -> Vec<&'a OperatorEntry<'a>> {
+fn operators_needed_for<'a>(file: &'a File<'a>, outputs: &IndexMap<String, usize>) -> Vec<&'a OperatorEntry<'a>> {
     let mut is_read = vec![false; file.tensors.len()];
-    outputs.iter().for_each(|&index| is_read[index] = true);
+    outputs.values().for_each(|&index| is_read[index] = true);
     let mut needed = Vec::new();
     for entry in file.operators.iter().rev() {
         if entry.outputs.iter().any(|&index| is_read[index]) {
@@ -117,14 +124,13 @@ impl Importer<'_> {
         Ok(())
     }
 
-    fn finish(mut self, outputs: &[usize]) -> Result<Graph> {
+    fn finish(mut self, outputs: &IndexMap<String, usize>) -> Result<Graph> {
         if outputs.is_empty() {
             return Err(Error::new(ErrorKind::Model, "the model has no outputs"));
         }
-        let mut listed = BTreeSet::new();
-        for &index in outputs.iter().filter(|&&index| listed.insert(index)) {
+        for (name, &index) in outputs {
             let value = self.value(index)?;
-            self.graph.add_output(&tensors::name(self.file, index), value);
+            self.graph.add_output(name, value);
         }
         let notes = self.file.notes.and_then(|json| serde_json::from_slice::<serde_json::Map<_, _>>(json).ok());
         for (key, value) in notes.unwrap_or_default() {

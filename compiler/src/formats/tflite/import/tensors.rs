@@ -15,12 +15,12 @@ pub(super) fn name(file: &File<'_>, index: usize) -> String {
     }
 }
 
-/// The name for the node that makes a tensor. Converters join the names of all that they fused, without bound.
+/// The name for the node that makes a tensor. Converters append the names of all that they fused into it.
 pub(super) fn node_name(file: &File<'_>, index: usize) -> String {
     const LONGEST: usize = 1000;
-    match file.tensors[index].name.as_str() {
-        "" => name(file, index),
-        name => name.chars().take(LONGEST).collect(),
+    match file.tensors[index].name.chars().take(LONGEST).take_while(|&c| c != ';').collect::<String>() {
+        first if first.is_empty() => format!("tensor{index}"),
+        first => first,
     }
 }
 
