@@ -79,7 +79,7 @@ fn refuse_stand_ins(path: &Path) -> Result<()> {
 
 pub(crate) fn save(graph: &Graph, path: &Path, progress: &Progress) -> Result<()> {
     match Format::of(path)? {
-        Format::Onnx => Err(Error::new(ErrorKind::Unsupported, "qcc does not write ONNX files")),
+        Format::Onnx => onnx::save(graph, path),
         Format::Qir => qir::save(graph, path),
         Format::Qcm => qcm::save(graph, path),
         Format::Tflite => tflite::save(graph, path, progress),

@@ -47,3 +47,13 @@ pub fn computed(code: i32) -> Result<ElemType, OpError> {
     }
     Ok(if code == BFLOAT16 || dtype(code)? == DType::F16 { ElemType::F32 } else { dtype(code)?.into() })
 }
+
+/// The code of a plain type.
+pub fn code(dtype: DType) -> i32 {
+    PLAIN.iter().find(|entry| entry.1 == dtype).map_or(0, |entry| entry.0)
+}
+
+/// The code of 4-bit integers.
+pub fn nibble_code(is_signed: bool) -> i32 {
+    PACKED[usize::from(is_signed)].0
+}

@@ -1,6 +1,6 @@
 //! ONNX's names for the operators and modes that it shares with qcc.
 
-use qcc_ir::ops::{BinaryKind, Coordinates, Interpolation, UnaryKind};
+use qcc_ir::ops::{BinaryKind, Coordinates, GateFunction, Interpolation, UnaryKind};
 
 /// Functions of one value that have no parameters.
 pub const UNARY: &[(&str, UnaryKind)] = &[
@@ -73,3 +73,16 @@ pub const NEAREST: &[(&str, Interpolation)] = &[
     ("floor", Interpolation::Floor),
     ("ceil", Interpolation::Ceil),
 ];
+
+/// A recurrent layer's `activations`.
+pub const GATE_FUNCTIONS: &[(&str, GateFunction)] = &[
+    ("Sigmoid", GateFunction::Sigmoid),
+    ("Tanh", GateFunction::Tanh),
+    ("Relu", GateFunction::Relu),
+    ("HardSigmoid", GateFunction::HardSigmoid),
+];
+
+/// The name that one of these tables gives `value`.
+pub fn name_of<T: PartialEq>(table: &[(&'static str, T)], value: T) -> Option<&'static str> {
+    table.iter().find(|entry| entry.1 == value).map(|entry| entry.0)
+}

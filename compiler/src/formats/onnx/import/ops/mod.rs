@@ -1,13 +1,18 @@
 //! The ONNX operators that qcc reads. Each file lists its own, with the functions that import them.
 
+mod attention;
 mod elementwise;
 mod indexing;
+mod integer;
+mod losses;
 mod movement;
 mod norms;
 mod products;
 mod quantized;
+mod recurrent;
 mod reductions;
 mod resize;
+mod signal;
 mod spatial;
 
 use std::collections::HashMap;
@@ -39,7 +44,12 @@ const TABLES: &[(&str, Table)] = &[
     ("Reduction and ranking", reductions::TABLE),
     ("Shapes and movement", movement::TABLE),
     ("Indexing", indexing::TABLE),
-    ("Quantized", quantized::TABLE),
+    ("Recurrent", recurrent::TABLE),
+    ("Attention", attention::TABLE),
+    ("Signals", signal::TABLE),
+    ("Losses", losses::TABLE),
+    ("Quantizing", quantized::TABLE),
+    ("On quantized operands", integer::TABLE),
 ];
 
 fn spelled_out(name: &str) -> String {
