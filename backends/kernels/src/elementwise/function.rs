@@ -116,7 +116,7 @@ impl Function {
             Self::HardSigmoid { slope, offset } => map!(out, |x| clamp(x * slope + offset, 0.0, 1.0)),
             Self::LeakyRelu(slope) => map!(out, |x| if x < 0.0 { x * slope } else { x }),
             Self::Elu { alpha, beta } => {
-                map!(out, |x| beta * if x > 0.0 { x } else { alpha * (math::exp(simd, x) - 1.0) })
+                map!(out, |x| beta * if x > 0.0 { x } else { alpha * math::exp_m1(simd, x) })
             }
             Self::Log => map!(out, |x| math::log(simd, x)),
             Self::Square => map!(out, |x| x * x),

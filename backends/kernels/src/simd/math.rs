@@ -31,6 +31,13 @@ pub(crate) fn exp<S: Simd>(simd: S, x: f32) -> f32 {
     polynomial(simd, rest, series) * f32::from_bits(shifted.to_bits().wrapping_add(126) << 23)
 }
 
+/// `exp(x) - 1`, without losing digits near 0.
+#[inline(always)]
+pub(crate) fn exp_m1<S: Simd>(simd: S, x: f32) -> f32 {
+    let near_zero = x * polynomial(simd, x, [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0]);
+    if x.abs() < 0.3 { near_zero } else { exp(simd, x) - 1.0 }
+}
+
 #[inline(always)]
 pub(crate) fn log<S: Simd>(simd: S, x: f32) -> f32 {
     let (normal, lift) = if x < f32::MIN_POSITIVE { (x * 16_777_216.0, 24.0) } else { (x, 0.0) };

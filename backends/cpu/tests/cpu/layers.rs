@@ -1,0 +1,77 @@
+use fastrand::Rng;
+use qcc_ir::ops::*;
+use qcc_ir::{ElemType, Graph, Operator, Tensor};
+
+use crate::harness::{check, clamp, elems, input, shape, single, window};
+
+/// Checks a float layer whose weights may be constant, and which may have a bias and a residual add.
+fn check_layer(rng: &mut Rng, op: impl Operator, x: &[usize], weights: &[usize], channels: usize) {
+    let mut graph = Graph::new();
+    let mut operands = vec![input(&mut graph, &ElemType::F32, x)];
+    for shape in [weights, &[channels]].into_iter().take(rng.usize(1..3)) {
+        operands.push(match rng.bool() {
+            true => graph.add_constant("w", Tensor::seeded(ElemType::F32, shape, 5).unwrap()),
+            false => input(&mut graph, &ElemType::F32, shape),
+        });
+    }
+    let mut y = graph.add("layer", op, &operands).unwrap();
+    if rng.bool() {
+        let shape = graph.ty(y).fixed_shape().unwrap();
+        let mut operands = [y, input(&mut graph, &ElemType::F32, &shape)];
+        rng.shuffle(&mut operands);
+        y = graph.add("sum", Binary::ADD.with_clamp(clamp(rng)), &operands).unwrap();
+    }
+    graph.add_output("y", y);
+    assert_eq!(check(&graph).len(), 1);
+}
+
+#[test]
+fn float_convolutions() {
+    let mut rng = Rng::with_seed(1);
+    for case in 0..60 {
+        let ([height, width], window) = window(&mut rng);
+        let [groups, inputs, outputs] = [[1, 7, 35], [19, 1, 1], [3, 2, 9], [4, 1, 2]][case % 4];
+        let x = [rng.usize(1..3), rng.usize(5..12), rng.usize(5..12), groups * inputs];
+        let op = Conv::new(window, groups).with_clamp(clamp(&mut rng));
+        check_layer(&mut rng, op, &x, &[groups * outputs, height, width, inputs], groups * outputs);
+    }
+    check_layer(&mut rng, Conv::new(Window::new([1, 2], Padding::Same), 1), &[2, 30, 3], &[5, 4, 3], 5);
+}
+
+#[test]
+fn float_matrix_products() {
+    let mut rng = Rng::with_seed(2);
+    let batches: [(&[usize], &[usize]); 6] =
+        [(&[], &[]), (&[9], &[]), (&[3, 7], &[]), (&[7], &[3]), (&[2, 1, 5], &[4]), (&[2, 4, 13], &[2, 4])];
+    for (leading, batch) in batches.repeat(6) {
+        let (depth, columns, op) = (rng.usize(1..70), rng.usize(1..50), MatMul::new(rng.bool()));
+        let b = [batch, &if op.transpose_b { [columns, depth] } else { [depth, columns] }].concat();
+        let op = op.with_clamp(clamp(&mut rng));
+        check_layer(&mut rng, op, &[leading, &[depth]].concat(), &b, columns);
+    }
+}
+
+#[test]
+fn pools() {
+    let mut rng = Rng::with_seed(3);
+    for _ in 0..60 {
+        let ((kernel, mut window), [elem, result]) = (window(&mut rng), elems(&mut rng));
+        window.ceil = rng.bool();
+        let x = [rng.usize(1..3), rng.usize(5..20), rng.usize(5..20), rng.choice([1, 3, 32, 75]).unwrap()];
+        check(&single(MaxPool::new(kernel, window), &[(&elem, &x)], &elem));
+        let mut average = AvgPool::new(kernel, window);
+        average.count_padding = rng.bool();
+        check(&single(average, &[(&elem, &x)], &result));
+    }
+}
+
+#[test]
+fn reductions_along_any_axes() {
+    let mut rng = Rng::with_seed(4);
+    for kind in [ReduceKind::Sum, ReduceKind::Mean, ReduceKind::Max, ReduceKind::Min].repeat(30) {
+        let (mut x, [elem, result]) = (shape(&mut rng, 4), elems(&mut rng));
+        x[0] = x[0].min(3);
+        let op = Reduce::new(kind, (0..4).filter(|_| rng.bool()).collect(), rng.bool());
+        check(&single(op, &[(&elem, &x)], &result));
+    }
+}

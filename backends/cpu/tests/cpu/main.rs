@@ -1,0 +1,7 @@
+//! The CPU back end against the reference, on every instruction set and several thread counts.
+
+mod elementwise;
+mod executor;
+mod harness;
+mod layers;
+mod movement;
