@@ -13,6 +13,7 @@
 //! ```
 
 pub mod arithmetic;
+mod builder;
 mod error;
 mod graph;
 mod interpret;
@@ -26,11 +27,13 @@ pub mod text;
 mod types;
 
 pub use arithmetic::{Clamp, Rounding};
+pub use builder::{Builder, Term};
 pub use error::{Error, OpError, nearest_names};
 pub use graph::{Binding, Graph, NewNode, Node, NodeId, Operands, Output, Use, Value, Values};
 pub use interpret::{evaluate_node, interpret, interpret_with};
 pub use operator::{
-    Attr, AttrValue, Attributes, Attrs, Call, Entry, OperandRole, Operator, Registry, Role, Signature, Tensors, Types,
+    Attr, AttrValue, Attributes, Attrs, Backward, Call, Entry, Gradients, OperandRole, Operator, Registry, Role,
+    Signature, Tensors, Types,
 };
 pub use tensor::{Element, Tensor, contiguous_strides, for_each_offset};
 pub use types::{DType, Dim, ElemType, Granularity, Grid, Shape, Storage, TensorType, broadcast_shapes};

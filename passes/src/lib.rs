@@ -2,12 +2,14 @@
 
 mod builtin;
 mod cleanup;
+mod differentiate;
 mod manager;
 mod narrow_rows;
 mod recognize;
 #[cfg(feature = "testing")]
 pub mod testing;
 
+pub use differentiate::{Differentiate, gradients};
 pub use manager::{Context, Match, Pass, PassError, Patch, Pipeline, Remark, RemarkKind, Rewrite, Skip};
 pub use narrow_rows::narrow_rows;
 pub use recognize::recognize;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use qcc_ir::ops::{Constant, Input, Reinterpret, Reshape};
+use qcc_ir::ops::{Constant, Input, Reinterpret, Reshape, StopGradient};
 use qcc_ir::{Error, Graph, NodeId, OpError, Value};
 
 /// What one kernel launch reads and writes.
@@ -27,7 +27,7 @@ impl Stage {
 /// `choose` is called for each node whose results some stage or the caller reads, the last node first. It returns the
 /// back end's kernel and the values that the kernel reads. To fuse nodes, read the operands of an operand's producer:
 /// that producer then gets no stage, unless something else reads it. Inputs and constants get none, nor do
-/// `reshape` and `reinterpret`, whose results share their operand's bytes.
+/// `reshape`, `reinterpret` and `stop_gradient`, whose results share their operand's bytes.
 pub fn schedule<K, E>(
     graph: &Graph,
     mut choose: impl FnMut(NodeId) -> Result<(K, Vec<Value>), E>,
@@ -52,7 +52,8 @@ pub fn schedule<K, E>(
 
 /// The value whose bytes are also the result of `id`.
 fn viewed(graph: &Graph, id: NodeId) -> Option<Value> {
-    graph[id].operand(0).filter(|_| graph[id].is::<Reshape>() || graph[id].is::<Reinterpret>())
+    let node = &graph[id];
+    node.operand(0).filter(|_| node.is::<Reshape>() || node.is::<Reinterpret>() || node.is::<StopGradient>())
 }
 
 /// Where a value's bytes are.

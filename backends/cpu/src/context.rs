@@ -100,3 +100,26 @@ impl<'a> Context<'a> {
         self.weights.get_or_pack(sources, key, || Some(pack(&tensors()?)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use qcc_ir::Binding;
+
+    use super::*;
+
+    #[test]
+    fn programs_for_different_shapes_share_packed_weights() {
+        let text =
+            "qir 1\n%x = input : f32[n,2]\n%w = const : f32[2,2] = seeded(1)\n%y = matmul(%x, %w)\noutput y = %y";
+        let (general, cache): (Graph, _) = (text.parse().unwrap(), WeightCache::default());
+        let packed = |rows: usize, layout: &str| {
+            let graph = general.specialised(&[Binding::Shape(vec![rows, 2])]).unwrap();
+            let weights = graph[graph.outputs()[0].value.node()].operand(1).unwrap();
+            Context::new(&graph, Isa::PORTABLE, &cache).packed(&[weights], layout, |_| rows).unwrap()
+        };
+        let first = packed(1, "panels");
+        assert_eq!([*packed(2, "panels"), *packed(3, "rows")], [1, 3]);
+        drop(first);
+        assert_eq!(*packed(4, "panels"), 4);
+    }
+}

@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use qcc_backend::{Backend, CompileOptions, Error, Program};
 use qcc_ir::Graph;
+use qcc_ir::ops::ConvTranspose;
 pub use qcc_kernels::{InstructionSet, Isa, IsaError};
 
 /// Runs models on this machine's processor. Programs compiled by one `Cpu`, or its clones, share packed weights.
@@ -41,6 +42,21 @@ impl Default for Cpu {
 impl Backend for Cpu {
     fn name(&self) -> &str {
         "cpu"
+    }
+
+    /// An integer transposed convolution runs as a plain one, whose channels are then spread over the pixels.
+    fn prepare(&self, mut graph: Graph) -> Result<Graph, Error> {
+        for id in graph.live_order() {
+            let is_integer = graph[id].operand(0).is_some_and(|x| graph.ty(x).elem.is_quantized());
+            if graph[id].is::<ConvTranspose>()
+                && is_integer
+                && let Some(values) = graph[id].shared_op().expand(&mut graph, id)?
+            {
+                graph.replace(id.value(), values[0])?;
+            }
+        }
+        graph.remove_dead();
+        Ok(graph)
     }
 
     fn compile(&self, graph: &Graph, options: &CompileOptions) -> Result<Arc<dyn Program>, Error> {

@@ -1,6 +1,7 @@
 //! The steps, one file for each kind of layer.
 
 pub(crate) mod elementwise;
+pub(crate) mod fake_quant;
 pub(crate) mod float;
 pub(crate) mod gather;
 pub(crate) mod integer;
@@ -11,5 +12,6 @@ pub(crate) mod pool;
 pub(crate) mod recurrent;
 pub(crate) mod reduce;
 pub(crate) mod reference;
+pub(crate) mod resize;
 pub(crate) mod table;
 pub(crate) mod transformer;

@@ -36,8 +36,8 @@ QCC_INLINE f32 lowest(Grid grid) { return __fmul_rn(f32(grid.bounds.low - grid.b
 QCC_INLINE f32 highest(Grid grid) { return __fmul_rn(f32(grid.bounds.high - grid.bounds.zero), grid.scale); }
 
 QCC_INLINE f32 tensorflow_fake_quant(f32 x, Grid grid) {
-    const f32 steps = __fmul_rn(__fsub_rn(clamp(x, lowest(grid), highest(grid)), lowest(grid)), __fdiv_rn(1.0f, grid.scale));
-    return __fadd_rn(__fmul_rn(floorf(__fadd_rn(steps, 0.5f)), grid.scale), lowest(grid));
+    const f32 steps = __fdiv_rn(__fsub_rn(clamp(x, lowest(grid), highest(grid)), lowest(grid)), grid.scale);
+    return __fmul_rn(floorf(__fadd_rn(__fadd_rn(steps, f32(grid.bounds.low - grid.bounds.zero)), 0.5f)), grid.scale);
 }
 
 }  // namespace qcc

@@ -19,7 +19,7 @@ use crate::{Decoder, Encoder, Isa, broadcast_strides};
 const BLOCK: usize = 1024;
 
 /// The most operands that a [`Function`] takes.
-pub const MAX_OPERANDS: usize = 5;
+pub const MAX_OPERANDS: usize = 4;
 
 /// A planned `encode(function(decode(a), decode(b), ..))`.
 pub struct Elementwise {

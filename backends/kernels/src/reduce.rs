@@ -3,21 +3,26 @@
 mod average_pool;
 mod axis;
 mod max_pool;
+mod resample;
 
 use bytemuck::Pod;
 
 pub use average_pool::average_pool;
 pub use axis::{Fold, reduce};
 pub use max_pool::max_pool;
+pub use resample::Resample;
 
 /// A stored number.
 trait Number: Pod + PartialOrd + Send + Sync {
     /// What sums are kept in: exact for codes.
-    type Sum: Number + std::ops::Add<Output = Self::Sum>;
+    type Sum: Number + std::ops::Add<Output = Self::Sum> + std::ops::Mul<Output = Self::Sum>;
 
     const LEAST: Self;
 
     fn widen(self) -> Self::Sum;
+
+    /// A weight, which for codes is a whole number.
+    fn weight(weight: f32) -> Self::Sum;
 
     /// `sum - offset` as a float. Sums of floats have no offset.
     fn centered(sum: Self::Sum, offset: i32) -> f32;
@@ -42,8 +47,13 @@ macro_rules! codes {
             }
 
             #[inline(always)]
+            fn weight(weight: f32) -> i32 {
+                weight as i32
+            }
+
+            #[inline(always)]
             fn centered(sum: i32, offset: i32) -> f32 {
-                (sum - offset) as f32
+                sum.wrapping_sub(offset) as f32
             }
         }
     )*};
@@ -58,6 +68,11 @@ impl Number for f32 {
     #[inline(always)]
     fn widen(self) -> f32 {
         self
+    }
+
+    #[inline(always)]
+    fn weight(weight: f32) -> f32 {
+        weight
     }
 
     #[inline(always)]

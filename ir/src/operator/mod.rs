@@ -1,6 +1,7 @@
 //! What an operator is: attributes, a type rule, a reference evaluation and a quantization role.
 
 mod attrs;
+mod backward;
 mod call;
 mod registry;
 mod signature;
@@ -10,6 +11,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 pub use attrs::{Attr, AttrValue, Attributes, Attrs};
+pub use backward::{Backward, Gradients};
 pub use call::Call;
 pub use registry::Registry;
 pub use signature::{Entry, Signature};
@@ -107,6 +109,13 @@ pub trait Operator: Attributes + Any + Debug + Send + Sync {
     ///
     /// Returns `None` if there is no such form. The caller replaces the node's results with the returned values.
     fn expand(&self, _graph: &mut Graph, _node: NodeId) -> Result<Option<Values>, Error> {
+        Ok(None)
+    }
+
+    /// Adds nodes that compute the gradients of the operands from that of the result.
+    ///
+    /// Returns `None` if there is no rule, and differentiation then goes through [`expand`](Self::expand).
+    fn gradient(&self, _backward: &Backward<'_>) -> Result<Option<Gradients>, Error> {
         Ok(None)
     }
 }

@@ -1,8 +1,11 @@
 //! `avg_pool`.
 
-use super::Window;
+use super::{Geometry, Window, taps};
 use crate::arithmetic::Store;
-use crate::{Call, OpError, Operator, Role, Signature, Tensor, TensorType, Tensors, Types, attributes};
+use crate::{
+    Backward, Call, Error, Gradients, OpError, Operator, Role, Signature, Tensor, TensorType, Tensors, Types,
+    attributes,
+};
 
 /// The mean of each window of a channels-last tensor.
 ///
@@ -24,6 +27,11 @@ impl AvgPool {
     /// A pool over windows of `kernel` taps, whose padding does not count.
     pub fn new(kernel: [usize; 2], window: Window) -> Self {
         Self { kernel, window, count_padding: false }
+    }
+
+    /// What the sum of a result pixel is divided by.
+    pub fn count(&self, geometry: &Geometry, pixel: usize) -> usize {
+        if self.count_padding { geometry.padded_tap_count(pixel) } else { geometry.taps(pixel).count() }
     }
 }
 
@@ -47,8 +55,7 @@ impl Operator for AvgPool {
             for (_, source) in geometry.taps(pixel) {
                 row.iter_mut().zip(&values[source * channels..]).for_each(|(sum, x)| *sum += x);
             }
-            let count =
-                if self.count_padding { geometry.padded_tap_count(pixel) } else { geometry.taps(pixel).count() };
+            let count = self.count(&geometry, pixel);
             let store =
                 x.elem().grid().map(|grid| Store::for_mean(grid, count, call.elem(), call.rounding())).transpose()?;
             for sum in row {
@@ -61,5 +68,16 @@ impl Operator for AvgPool {
 
     fn role(&self) -> Role {
         Role::Arithmetic
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (shape, result) = (b.operand_shape(0)?, b.shape(b.result())?);
+        let geometry = self.window.geometry(&shape, self.kernel).map_err(|cause| b.error(cause))?;
+        let (last, pixels) = (shape.len() - 1, 0..geometry.output[0] * geometry.output[1]);
+        let counts = pixels.map(|pixel| self.count(&geometry, pixel).max(1) as f32).collect();
+        let counts = b.constant(Tensor::from_vec(&[&result[1..last], &[1]].concat(), counts));
+        let ones = [&[geometry.channels], &self.kernel[3 - last..], &[1]].concat();
+        let ones = b.constant(Tensor::from_vec(&ones, vec![1f32; ones.iter().product()]));
+        b.summed([b.node(taps::transpose_of(&geometry, geometry.channels), &[b.div(b.gradient(), counts)?, ones])?])
     }
 }

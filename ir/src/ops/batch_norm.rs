@@ -1,6 +1,10 @@
 //! `batch_norm`.
 
-use crate::{Call, Dim, OpError, OperandRole, Operator, Signature, Tensor, TensorType, Tensors, Types, attributes};
+use super::UnaryKind;
+use crate::{
+    Backward, Call, Dim, Error, Gradients, OpError, OperandRole, Operator, Signature, Tensor, TensorType, Tensors,
+    Types, attributes,
+};
 
 /// `(x − mean) / sqrt(variance + epsilon) · gamma + beta` along the last axis, from `x, gamma, beta, mean, variance`.
 #[derive(Clone, Debug, PartialEq)]
@@ -58,5 +62,16 @@ impl Operator for BatchNorm {
 
     fn operand_role(&self, index: usize, _: &TensorType) -> OperandRole {
         if index == 0 { OperandRole::Data } else { OperandRole::Index }
+    }
+
+    /// The mean and the variance are statistics, and get none.
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (x, dy, channels) = (b.operand(0)?, b.gradient(), b.operand_shape(1)?.iter().product());
+        let [gamma, mean, variance] = [1, 3, 4].map(|index| b.reshape(b.operand(index)?, &[channels]));
+        let factor = b.unary(UnaryKind::Rsqrt, b.add(variance?, self.epsilon)?)?;
+        let d_gamma = b.mul(b.sum_to(b.mul(dy, b.sub(x, mean?)?)?, &[channels])?, factor)?;
+        let [d_gamma, d_beta] = [(d_gamma, 1), (b.sum_to(dy, &[channels])?, 2)]
+            .map(|(sums, index)| b.reshape(sums, &b.operand_shape(index)?));
+        b.summed([b.mul(dy, b.mul(gamma?, factor)?)?, d_gamma?, d_beta?])
     }
 }

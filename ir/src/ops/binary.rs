@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::UnaryKind;
 use crate::arithmetic::{Adder, Bounds, Store};
 use crate::{
-    Call, Clamp, DType, Entry, Grid, OpError, Operator, Role, Signature, Tensor, TensorType, Tensors, Types,
-    attributes, broadcast_shapes, ensure, word_attribute,
+    Backward, Call, Clamp, DType, Entry, Error, Gradients, Grid, OpError, Operator, Role, Signature, Tensor,
+    TensorType, Tensors, Types, attributes, broadcast_shapes, ensure, word_attribute,
 };
 
 /// Which function a [`Binary`] applies.
@@ -240,5 +241,34 @@ impl Operator for Binary {
             _ => Entry::Unknown,
         };
         is_flat.then(|| a.iter().cycle().zip(b.iter().cycle()).take(a.len().max(b.len())).map(combine).collect())
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (x, y, dz) = (b.operand(0)?, b.operand(1)?, b.gradient());
+        // Only some kinds offer their clamp for fusing, but any may have one.
+        let dz = if self.fused_clamp().is_some() { dz } else { b.unclamped(dz, b.result(), self.clamp)? };
+        let negated = |value| b.unary(UnaryKind::Neg, value);
+        let split = |first_wins| Ok::<_, Error>([b.select(first_wins, dz, 0.0)?, b.select(first_wins, 0.0, dz)?]);
+        b.summed(match self.kind {
+            Add => [dz, dz],
+            Sub => [dz, negated(dz)?],
+            Mul => [b.mul(dz, y)?, b.mul(dz, x)?],
+            Div => {
+                let dx = b.div(dz, y)?;
+                [dx, negated(b.mul(dx, b.result())?)?]
+            }
+            Mod | Rem => [dz, b.mul(dz, b.div(b.sub(b.result(), x)?, y)?)?],
+            Pow => {
+                let slope = b.mul(y, b.binary(Pow, x, b.sub(y, 1.0)?)?)?;
+                [b.mul(dz, slope)?, b.mul(dz, b.mul(b.result(), b.unary(UnaryKind::Log, x)?)?)?]
+            }
+            Min => split(b.binary(LessEqual, x, y)?)?,
+            Max => split(b.binary(GreaterEqual, x, y)?)?,
+            Prelu => {
+                let [above, below] = split(b.binary(GreaterEqual, x, 0.0)?)?;
+                [b.add(above, b.mul(below, y)?)?, b.mul(below, x)?]
+            }
+            _ => return Ok(Some(Gradients::new())),
+        })
     }
 }

@@ -2,7 +2,8 @@
 
 use crate::arithmetic::Store;
 use crate::{
-    Attr, AttrValue, Attributes, Attrs, Call, Clamp, OpError, Operator, Role, Signature, Tensors, Types, ensure,
+    Attr, AttrValue, Attributes, Attrs, Backward, Call, Clamp, Error, Gradients, OpError, Operator, Role, Signature,
+    Tensors, Types, ensure,
 };
 
 /// Keeps values within bounds. It is called `relu` when they are 0 and above. The integer form also requantizes.
@@ -60,5 +61,9 @@ impl Operator for Clip {
 
     fn is_elementwise(&self) -> bool {
         true
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        b.summed([b.unclamped(b.gradient(), b.result(), self.clamp)?])
     }
 }

@@ -1,6 +1,10 @@
 //! `concat`.
 
-use crate::{Call, Entry, OpError, Operator, Role, Signature, Tensor, TensorType, Tensors, Types, attributes};
+use super::Slice;
+use crate::{
+    Backward, Call, Entry, Error, Gradients, OpError, Operator, Role, Signature, Tensor, TensorType, Tensors, Types,
+    attributes,
+};
 
 /// Joins tensors of one element type along an axis.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,5 +45,15 @@ impl Operator for Concat {
 
     fn sketch(&self, signature: &Signature<'_>) -> Option<Vec<Entry>> {
         signature.moved_entries(self)
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (mut gradients, mut start) = (Gradients::new(), 0);
+        while let Some(part) = b.optional(gradients.len()) {
+            let end = start + b.shape(part)?[self.axis] as i64;
+            gradients.push(Some(b.node(Slice::new(vec![self.axis], vec![start], vec![end]), &[b.gradient()])?));
+            start = end;
+        }
+        Ok(Some(gradients))
     }
 }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Geometry, Window, products};
+use super::{ConvWeightGradient, Geometry, Window, products, taps};
 use crate::{
-    Call, Clamp, Dim, OpError, OperandRole, Operator, Role, Signature, TensorType, Tensors, Types, attributes, ensure,
+    Backward, Call, Clamp, Dim, Error, Gradients, OpError, OperandRole, Operator, Role, Signature, TensorType, Tensors,
+    Types, attributes, ensure,
 };
 
 /// A 1-D or 2-D convolution of `x, weights, bias?`, grouped and depthwise ones included.
@@ -118,5 +119,13 @@ impl Operator for Conv {
 
     fn operand_role(&self, index: usize, _: &TensorType) -> OperandRole {
         products::operand_role(index, Some(0))
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (x, weights, dy, groups) = (b.operand(0)?, b.operand(1)?, b.gradient(), self.groups);
+        let geometry = self.geometry(&b.shape(x)?, &b.shape(weights)?).map_err(|cause| b.error(cause))?;
+        let dx = b.node(taps::transpose_of(&geometry, groups), &[dy, taps::swap_channels(b, weights, groups)?])?;
+        let dw = b.node(ConvWeightGradient { kernel: geometry.kernel, window: self.window, groups }, &[x, dy])?;
+        b.summed([dx, dw, dy])
     }
 }

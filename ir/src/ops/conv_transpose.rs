@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Conv, Extent, Padding, Reshape, Slice, Transpose, Window, products};
+use super::{
+    Conv, ConvWeightGradient, Extent, Pad, PadMode, Padding, Reshape, Slice, Transpose, Window, products, taps,
+};
 use crate::{
-    Call, Clamp, Dim, ElemType, Error, Granularity, Graph, Grid, NewNode, NodeId, OpError, OperandRole, Operator, Role,
-    Signature, Tensor, TensorType, Tensors, Types, Values, attributes, ensure,
+    Backward, Call, Clamp, Dim, ElemType, Error, Gradients, Granularity, Graph, Grid, NewNode, NodeId, OpError,
+    OperandRole, Operator, Role, Signature, Tensor, TensorType, Tensors, Types, Values, attributes, ensure,
 };
 
 /// A 1-D or 2-D transposed convolution of `x, weights, bias?`, with the layouts and the integer form of [`Conv`].
@@ -230,5 +232,23 @@ impl Operator for ConvTranspose {
             y = graph.add(&name, crop, &[y])?;
         }
         Ok(Some(Values::from_elem(y, 1)))
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (x, weights, dy, groups) = (b.operand(0)?, b.operand(1)?, b.gradient(), self.groups);
+        let (shape, kernel) = (b.shape(x)?, plane(&b.shape(weights)?));
+        // Undoing the crop leaves a plain convolution with no padding.
+        let mut pads = vec![[0, 0]; shape.len()];
+        for (pad, axis) in pads[1..].iter_mut().zip(4 - shape.len()..2) {
+            let size = plane(&shape)[axis];
+            let [before, kept] = self.place(axis, size, kernel[axis]).map_err(|cause| b.error(cause))?;
+            let whole = (size - 1) * self.window.stride[axis] + (kernel[axis] - 1) * self.window.dilation[axis] + 1;
+            *pad = [before as i64, whole as i64 - (before + kept) as i64];
+        }
+        let whole = b.node(Pad::new(pads, PadMode::Constant), &[dy])?;
+        let window = Window { padding: Padding::Explicit([0; 4]), ..self.window };
+        let dx = b.node(Conv::new(window, groups), &[whole, taps::swap_channels(b, weights, groups)?])?;
+        let dw = b.node(ConvWeightGradient { kernel, window, groups }, &[whole, x])?;
+        b.summed([dx, taps::swap_channels(b, dw, groups)?, dy])
     }
 }

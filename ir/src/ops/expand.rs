@@ -1,8 +1,8 @@
 //! `expand`.
 
 use crate::{
-    Attributes, Call, Dim, Entry, OpError, OperandRole, Operator, Role, Shape, Signature, TensorType, Tensors, Types,
-    broadcast_shapes, ensure,
+    Attributes, Backward, Call, Dim, Entry, Error, Gradients, OpError, OperandRole, Operator, Role, Shape, Signature,
+    TensorType, Tensors, Types, broadcast_shapes, ensure,
 };
 
 /// Broadcasts `x` with the shape in its second operand.
@@ -39,5 +39,9 @@ impl Operator for Expand {
 
     fn sketch(&self, signature: &Signature<'_>) -> Option<Vec<Entry>> {
         signature.moved_entries(self)
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        b.summed([b.gradient()])
     }
 }

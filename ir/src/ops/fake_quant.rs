@@ -1,8 +1,9 @@
 //! `fake_quant`.
 
+use super::PassWithin;
 use crate::{
-    Call, Clamp, Dim, Granularity, Grid, OpError, OperandRole, Operator, Role, Signature, Storage, Tensor, TensorType,
-    Tensors, Types, attributes,
+    Backward, Call, Clamp, Dim, Error, Gradients, Granularity, Grid, OpError, OperandRole, Operator, Role, Signature,
+    Storage, Tensor, TensorType, Tensors, Types, Value, attributes,
 };
 
 /// Rounds floats to a grid and returns them as floats, to simulate quantization.
@@ -98,9 +99,10 @@ impl Operator for FakeQuant {
         let mut values = x.to_f32().into_owned();
         grid.for_each_run(x.shape(), |run, index| {
             let (scale, zero_point) = grid.channel(index);
-            let [min, max] = [grid.storage().min(), grid.storage().max()].map(|q| (q - zero_point) as f32 * scale);
+            let [low, high] = [grid.storage().min(), grid.storage().max()].map(|q| (q - zero_point) as f32);
+            let (min, max) = (low * scale, high * scale);
             for x in &mut values[run] {
-                *x = ((Clamp { min, max }.apply(*x) - min) * (1.0 / scale) + 0.5).floor() * scale + min;
+                *x = ((Clamp { min, max }.apply(*x) - min) / scale + low + 0.5).floor() * scale;
             }
         });
         Ok(vec![Tensor::from_f32(x.elem().clone(), x.shape(), &values)?])
@@ -112,5 +114,44 @@ impl Operator for FakeQuant {
 
     fn operand_role(&self, index: usize, _: &TensorType) -> OperandRole {
         if index == 0 { OperandRole::Data } else { OperandRole::Index }
+    }
+
+    /// Gradients pass straight through between the grid's ends. Below and above them they go to `min` and `max`.
+    /// Unlike TensorFlow's, qcc's own form also tells the range how the rounding error grows with the step.
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (x, dy, shape) = (b.operand(0)?, b.gradient(), b.operand_shape(0)?);
+        let [low, high] = self.ends(b, &shape)?;
+        let dx = b.node(PassWithin::CLOSED, &[dy, x, low, high])?;
+        if self.grid.is_some() {
+            return b.summed([dx]);
+        }
+        let (infinity, per_range) = (|sign: f32| b.constant(Tensor::scalar(sign * f32::INFINITY)), b.shape(low)?);
+        let mut d_min = b.sum_to(b.node(PassWithin::OPEN, &[dy, x, infinity(-1.0), low])?, &per_range)?;
+        let mut d_max = b.sum_to(b.node(PassWithin::OPEN, &[dy, x, high, infinity(1.0)])?, &per_range)?;
+        if !self.tensorflow {
+            let rounding = b.div(b.sum_to(b.mul(dx, b.sub(b.result(), x)?)?, &per_range)?, b.sub(high, low)?)?;
+            (d_min, d_max) = (b.sub(d_min, rounding)?, b.add(d_max, rounding)?);
+        }
+        b.summed([dx, b.reshape(d_min, &b.operand_shape(1)?)?, b.reshape(d_max, &b.operand_shape(2)?)?])
+    }
+}
+
+impl FakeQuant {
+    /// The lowest and the highest point of the grid, in shapes that broadcast to `shape`.
+    fn ends(&self, b: &Backward<'_>, shape: &[usize]) -> Result<[Value; 2], Error> {
+        let axis = match self.grid.as_ref().map(Grid::granularity) {
+            None => self.axis,
+            Some(Granularity::Axis(axis)) => Some(axis),
+            Some(_) => None,
+        };
+        let is_blocked = self.grid.as_ref().is_some_and(|grid| !grid.is_per_tensor() && axis.is_none());
+        let size = |index| if is_blocked || axis == Some(index) { shape[index] } else { 1 };
+        let sizes: Vec<_> = (0..shape.len()).map(size).collect();
+        // They are what the most extreme values become.
+        let end = |extreme: f32| {
+            let probe = b.constant(Tensor::from_vec(&sizes, vec![extreme; sizes.iter().product()]));
+            b.node(self.clone(), &[probe].into_iter().chain(b.optional(1)).chain(b.optional(2)).collect::<Vec<_>>())
+        };
+        Ok([end(f32::MIN)?, end(f32::MAX)?])
     }
 }

@@ -1,9 +1,9 @@
 //! `gather`.
 
-use super::split_at_axis;
+use super::{BinaryKind, Scatter, split_at_axis};
 use crate::{
-    Call, Entry, OpError, OperandRole, Operator, Role, Signature, Tensor, TensorType, Tensors, Types, attributes,
-    ensure,
+    Backward, Call, Entry, Error, Gradients, OpError, OperandRole, Operator, Role, Signature, Tensor, TensorType,
+    Tensors, Types, attributes, ensure,
 };
 
 /// Picks slices of `data` along an axis by `indices`, as in an embedding lookup. Negative indices count from the end.
@@ -69,5 +69,14 @@ impl Operator for Gather {
 
     fn sketch(&self, signature: &Signature<'_>) -> Option<Vec<Entry>> {
         signature.moved_entries(self)
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (indices, shape) = (b.operand(1)?, b.operand_shape(0)?);
+        let ([outer, length, inner], count) = (split_at_axis(&shape, self.axis), b.shape(indices)?.iter().product());
+        let picked = b.swap_axes(b.reshape(b.gradient(), &[outer, count, inner])?, 0, 1)?;
+        let operands = [b.broadcast(0.0, &[length, outer, inner])?, b.reshape(indices, &[count, 1])?, picked];
+        let sums = b.node(Scatter::new(None, Some(BinaryKind::Add)), &operands)?;
+        b.summed([b.reshape(b.swap_axes(sums, 0, 1)?, &shape)?])
     }
 }

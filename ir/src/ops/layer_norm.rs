@@ -1,8 +1,10 @@
 //! `layer_norm`.
 
+use super::{ReduceKind, UnaryKind};
 use crate::arithmetic::Normalizer;
 use crate::{
-    Call, DType, OpError, OperandRole, Operator, Role, Signature, Tensor, TensorType, Tensors, Types, attributes,
+    Backward, Call, DType, Error, Gradients, OpError, OperandRole, Operator, Role, Signature, Tensor, TensorType,
+    Tensors, Types, attributes,
 };
 
 /// Normalizes each row of the last axis to mean 0 and variance 1, then scales and shifts it: `x, gamma?, beta?`.
@@ -76,5 +78,16 @@ impl Operator for LayerNorm {
 
     fn operand_role(&self, index: usize, _: &TensorType) -> OperandRole {
         if index == 0 { OperandRole::Data } else { OperandRole::Index }
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (x, dy, last) = (b.operand(0)?, b.gradient(), b.operand_shape(0)?.len() - 1);
+        let mean = |rows| b.reduce(ReduceKind::Mean, rows, [last]);
+        let centered = |rows| if self.rms { Ok(rows) } else { b.sub(rows, mean(rows)?) };
+        let x = centered(x)?;
+        let factor = b.unary(UnaryKind::Rsqrt, b.add(mean(b.mul(x, x)?)?, self.epsilon)?)?;
+        let (normal, d_normal) = (b.mul(x, factor)?, b.optional(1).map_or(Ok(dy), |gamma| b.mul(dy, gamma))?);
+        let dx = b.mul(b.sub(centered(d_normal)?, b.mul(normal, mean(b.mul(d_normal, normal)?)?)?)?, factor)?;
+        b.summed([dx, b.mul(dy, normal)?, dy])
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::products;
 use crate::{
-    Call, Clamp, OpError, OperandRole, Operator, Role, Signature, Tensor, TensorType, Tensors, Types, attributes,
-    broadcast_shapes, ensure,
+    Backward, Call, Clamp, Error, Gradients, OpError, OperandRole, Operator, Role, Signature, Tensor, TensorType,
+    Tensors, Types, attributes, broadcast_shapes, ensure,
 };
 
 /// The matrix product of `a, b, bias?`. Leading axes broadcast. `b` has at least two axes; `a` may be a vector.
@@ -99,5 +99,23 @@ impl Operator for MatMul {
 
     fn operand_role(&self, index: usize, ty: &TensorType) -> OperandRole {
         products::operand_role(index, Some(self.b_axes(ty.rank())[1]))
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (left, right, mut dy) = (b.operand(0)?, b.operand(1)?, b.gradient());
+        let (shape, right_shape) = (b.shape(left)?, b.shape(right)?);
+        let [depth, columns] = self.b_axes(right_shape.len()).map(|axis| right_shape[axis]);
+        let mut rows = left;
+        // One matrix on the right makes one product of the whole batch, and a vector on the left is one row.
+        if right_shape.len() == 2 || shape.len() == 1 {
+            let (count, batch) = (shape[..shape.len() - 1].iter().product(), &right_shape[..right_shape.len() - 2]);
+            rows = b.reshape(left, &[count, depth])?;
+            dy = b.reshape(dy, &[batch, &[count, columns]].concat())?;
+        }
+        let d_rows = b.sum_to(b.node(Self::new(!self.transpose_b), &[dy, right])?, &b.shape(rows)?)?;
+        let (first, second) = if self.transpose_b { (dy, rows) } else { (rows, dy) };
+        let last = b.shape(first)?.len() - 1;
+        let d_right = b.node(Self::new(false), &[b.swap_axes(first, last - 1, last)?, second])?;
+        b.summed([b.reshape(d_rows, &shape)?, d_right, dy])
     }
 }

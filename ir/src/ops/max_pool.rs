@@ -1,7 +1,8 @@
 //! `max_pool`.
 
-use super::Window;
-use crate::{Call, OpError, Operator, Role, Signature, Tensors, Types, attributes};
+use super::taps::Taps;
+use super::{BinaryKind, Geometry, Pad, Window};
+use crate::{Backward, Call, Error, Gradients, OpError, Operator, Role, Signature, Tensor, Tensors, Types, attributes};
 
 /// The largest value in each window of a channels-last tensor. Padding never wins.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,5 +50,21 @@ impl Operator for MaxPool {
     // Quantizing preserves order, so the result can keep the input's grid.
     fn role(&self) -> Role {
         Role::MovesValues
+    }
+
+    /// The first of a window's equal maxima gets the gradient.
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let taps = Taps::new(b, b.operand(0)?, &self.window, self.kernel, f32::NEG_INFINITY)?;
+        let (Geometry { batch, output: [height, width], channels, .. }, padded) =
+            (taps.geometry, b.shape(taps.padded)?);
+        let [y, unclaimed] =
+            [b.result(), b.gradient()].map(|value| b.reshape(value, &[batch, height, width, channels]));
+        let (y, mut unclaimed, mut sum) = (y?, unclaimed?, b.constant(Tensor::scalar(0f32)));
+        for slice in taps.slices() {
+            let wins = b.binary(BinaryKind::Equal, b.node(slice.clone(), &[taps.padded])?, y)?;
+            sum = b.add(sum, slice.scatter(b, b.select(wins, unclaimed, 0.0)?, &padded)?)?;
+            unclaimed = b.select(wins, 0.0, unclaimed)?;
+        }
+        b.summed([b.reshape(b.node(Pad::undoing(&taps.pads), &[sum])?, &b.operand_shape(0)?)?])
     }
 }

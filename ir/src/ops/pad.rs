@@ -1,7 +1,8 @@
 //! `pad`.
 
 use crate::{
-    Call, Dim, OpError, Operator, Role, Shape, Signature, Tensor, Tensors, Types, attributes, ensure, word_attribute,
+    Backward, Call, Dim, Error, Gradients, OpError, Operator, Role, Shape, Signature, Tensor, Tensors, Types,
+    attributes, ensure, word_attribute,
 };
 
 /// What a [`Pad`] fills its border with.
@@ -59,6 +60,11 @@ impl Pad {
     pub fn new(pads: Vec<[i64; 2]>, mode: PadMode) -> Self {
         Self { pads, mode, value: 0.0 }
     }
+
+    /// Crops what `pads` add, and puts zeros where they crop.
+    pub(super) fn undoing(pads: &[[i64; 2]]) -> Self {
+        Self::new(pads.iter().map(|pair| pair.map(|pad| -pad)).collect(), PadMode::Constant)
+    }
 }
 
 impl Operator for Pad {
@@ -108,5 +114,18 @@ impl Operator for Pad {
 
     fn role(&self) -> Role {
         Role::MovesValues
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (shape, mut gradient) = (b.operand_shape(0)?, b.gradient());
+        if self.mode == PadMode::Constant {
+            return b.summed([b.node(Self::undoing(&self.pads), &[gradient])?]);
+        }
+        for (axis, &[before, after]) in self.pads.iter().enumerate().filter(|(_, pads)| **pads != [0, 0]) {
+            let source = |index: i64| Some((index as usize, self.mode.source(index - before, shape[axis])?, 1.0));
+            let moves = (0..before + shape[axis] as i64 + after).filter_map(source);
+            gradient = b.redistribute(gradient, axis, shape[axis], moves)?;
+        }
+        b.summed([gradient])
     }
 }

@@ -1,8 +1,10 @@
 //! `reduce`.
 
+use super::BinaryKind;
 use crate::arithmetic::Store;
 use crate::{
-    Call, DType, Dim, Entry, OpError, Operator, Role, Signature, TensorType, Tensors, Types, attributes, word_attribute,
+    Backward, Call, DType, Dim, Entry, Error, Gradients, OpError, Operator, Role, Signature, TensorType, Tensors,
+    Types, attributes, word_attribute,
 };
 
 /// How a [`Reduce`] combines values.
@@ -97,5 +99,29 @@ impl Operator for Reduce {
     fn sketch(&self, signature: &Signature<'_>) -> Option<Vec<Entry>> {
         let dims: Option<Vec<_>> = signature.entries(0).ok()?.iter().map(Entry::dim).collect();
         Some(vec![Dim::product(&dims.filter(|_| self.kind == ReduceKind::Prod && !self.axes.is_empty())?).into()])
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (x, shape) = (b.operand(0)?, b.operand_shape(0)?);
+        let kept: Vec<_> =
+            (0..shape.len()).map(|axis| if self.axes.contains(&axis) { 1 } else { shape[axis] }).collect();
+        let (y, dy) = (b.reshape(b.result(), &kept)?, b.reshape(b.gradient(), &kept)?);
+        let count = shape.iter().product::<usize>() as f32 / kept.iter().product::<usize>() as f32;
+        b.summed([match self.kind {
+            ReduceKind::Sum => b.broadcast(dy, &shape)?,
+            ReduceKind::Mean => b.broadcast(b.div(dy, count)?, &shape)?,
+            ReduceKind::Max | ReduceKind::Min => {
+                // Equal extremes share the gradient.
+                let wins = b.select(b.binary(BinaryKind::Equal, x, y)?, 1.0, 0.0)?;
+                b.mul(wins, b.div(dy, b.reduce(ReduceKind::Sum, wins, self.axes.iter().copied())?)?)?
+            }
+            ReduceKind::Prod => {
+                // The product of the others, found without dividing by zero.
+                let (is_zero, axes) = (b.binary(BinaryKind::Equal, x, 0.0)?, || self.axes.iter().copied());
+                let (zero, factor) = (b.select(is_zero, 1.0, 0.0)?, b.select(is_zero, 1.0, x)?);
+                let no_other_zero = b.binary(BinaryKind::Equal, b.reduce(ReduceKind::Sum, zero, axes())?, zero)?;
+                b.mul(dy, b.select(no_other_zero, b.div(b.reduce(ReduceKind::Prod, factor, axes())?, factor)?, 0.0)?)?
+            }
+        }])
     }
 }

@@ -1,8 +1,8 @@
 //! `reshape`.
 
 use crate::{
-    Attr, AttrValue, Call, Dim, Entry, OpError, OperandRole, Operator, Role, Signature, TensorType, Tensors, Types,
-    attributes, ensure,
+    Attr, AttrValue, Backward, Call, Dim, Entry, Error, Gradients, OpError, OperandRole, Operator, Role, Signature,
+    TensorType, Tensors, Types, attributes, ensure,
 };
 
 /// One axis of a reshape's result. Written `4`, `-1` or `axis0`.
@@ -129,5 +129,9 @@ impl Operator for Reshape {
 
     fn sketch(&self, signature: &Signature<'_>) -> Option<Vec<Entry>> {
         signature.entries(0).ok()
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        b.summed([b.reshape(b.gradient(), &b.operand_shape(0)?)?])
     }
 }

@@ -3,8 +3,8 @@
 use super::Gather;
 use crate::arithmetic::Store;
 use crate::{
-    Call, Clamp, Dim, ElemType, Error, Graph, Grid, NodeId, OpError, OperandRole, Operator, Role, Rounding, Signature,
-    Tensor, TensorType, Tensors, Types, Values, attributes, ensure, word_attribute,
+    Backward, Call, Clamp, Dim, ElemType, Error, Gradients, Graph, Grid, NodeId, OpError, OperandRole, Operator, Role,
+    Rounding, Signature, Tensor, TensorType, Tensors, Types, Values, attributes, ensure, word_attribute,
 };
 
 /// How a [`Resize`] finds a value between pixels.
@@ -266,5 +266,15 @@ impl Operator for Resize {
             y = graph.add(&name, Gather::new(axis), &[y, indices])?;
         }
         Ok(Some(Values::from_elem(y, 1)))
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (from, to, mut gradient) = (b.operand_shape(0)?, b.shape(b.result())?, b.gradient());
+        for axis in 1..from.len() - 1 {
+            let taps = self.taps(axis + 3 - from.len(), from[axis], to[axis]).into_iter().enumerate();
+            let moves = taps.flat_map(|(pixel, taps)| taps.into_iter().map(move |tap| (pixel, tap.0, tap.1 as f32)));
+            gradient = b.redistribute(gradient, axis, from[axis], moves)?;
+        }
+        b.summed([gradient])
     }
 }

@@ -1,8 +1,8 @@
 //! `where`.
 
 use crate::{
-    Attributes, Call, DType, Entry, OpError, OperandRole, Operator, Role, Signature, Tensor, TensorType, Tensors,
-    Types, broadcast_shapes, ensure,
+    Attributes, Backward, Call, DType, Entry, Error, Gradients, OpError, OperandRole, Operator, Role, Signature,
+    Tensor, TensorType, Tensors, Types, broadcast_shapes, ensure,
 };
 
 /// Picks from the second operand where the first is true, and from the third elsewhere. All three broadcast.
@@ -49,5 +49,10 @@ impl Operator for Where {
 
     fn sketch(&self, signature: &Signature<'_>) -> Option<Vec<Entry>> {
         signature.moved_entries(self)
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (condition, dy) = (b.operand(0)?, b.gradient());
+        b.summed([None, Some(b.select(condition, dy, 0.0)?), Some(b.select(condition, 0.0, dy)?)])
     }
 }

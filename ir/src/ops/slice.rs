@@ -1,8 +1,9 @@
 //! `slice`.
 
+use super::{Pad, PadMode};
 use crate::{
-    Call, Dim, Entry, OpError, OperandRole, Operator, Role, Signature, Tensor, TensorType, Tensors, Types, attributes,
-    contiguous_strides, ensure,
+    Backward, Builder, Call, Dim, Entry, Error, Gradients, OpError, OperandRole, Operator, Role, Signature, Tensor,
+    TensorType, Tensors, Types, Value, attributes, contiguous_strides, ensure,
 };
 
 /// Takes a strided part of a tensor. As in Python, a negative bound counts from the end, and bounds are clamped.
@@ -106,5 +107,35 @@ impl Operator for Slice {
 
     fn sketch(&self, signature: &Signature<'_>) -> Option<Vec<Entry>> {
         signature.moved_entries(self)
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let starts =
+            if b.optional(1).is_some() { b.known(1).map(|starts| starts.to_i64()) } else { Some(self.starts.clone()) };
+        let Some(starts) = starts else { return Ok(None) };
+        b.summed([Self { starts, ..self.clone() }.scatter(b, b.gradient(), &b.operand_shape(0)?)?])
+    }
+}
+
+impl Slice {
+    /// Puts `part` where this slice would take it from, in a tensor of `shape` that is 0 elsewhere.
+    pub(super) fn scatter(&self, b: &Builder<'_>, mut part: Value, shape: &[usize]) -> Result<Value, Error> {
+        let (mut sizes, mut pads) = (b.shape(part)?, vec![[0, 0]; shape.len()]);
+        for (position, &axis) in self.axes.iter().enumerate() {
+            let (count, step) = (sizes[axis], if sizes[axis] > 1 { self.step(position) } else { 1 });
+            let mut first = Self::resolve(shape[axis], self.starts[position], 0, self.step(position)).0 as i64;
+            if step < 0 {
+                first += (count as i64 - 1) * step;
+                part = b.node(Self { steps: vec![-1], ..Self::new(vec![axis], vec![-1], vec![i64::MIN]) }, &[part])?;
+            }
+            if step.abs() > 1 {
+                let rows = [sizes[..=axis].iter().product(), 1, sizes[axis + 1..].iter().product()];
+                let gaps = Pad::new(vec![[0, 0], [0, step.abs() - 1], [0, 0]], PadMode::Constant);
+                sizes[axis] *= step.unsigned_abs() as usize;
+                part = b.reshape(b.node(gaps, &[b.reshape(part, &rows)?])?, &sizes)?;
+            }
+            pads[axis] = [first, shape[axis] as i64 - first - sizes[axis] as i64];
+        }
+        b.node(Pad::new(pads, PadMode::Constant), &[part])
     }
 }

@@ -1,8 +1,11 @@
 //! `softmax`.
 
-use super::split_at_axis;
+use super::{ReduceKind, UnaryKind, split_at_axis};
 use crate::arithmetic::Store;
-use crate::{Call, Clamp, ElemType, Grid, OpError, Operator, Role, Rounding, Signature, Tensors, Types, attributes};
+use crate::{
+    Backward, Call, Clamp, ElemType, Error, Gradients, Grid, OpError, Operator, Role, Rounding, Signature, Tensors,
+    Types, attributes,
+};
 
 /// `exp(x) / Σ exp(x)` along one axis, or its logarithm.
 ///
@@ -87,5 +90,14 @@ impl Operator for Softmax {
 
     fn role(&self) -> Role {
         if self.log { Role::Plain } else { Role::Bounded { min: 0.0, max: 1.0 } }
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let (y, dy) = (b.result(), b.gradient());
+        let sum = |x| b.reduce(ReduceKind::Sum, x, [self.axis]);
+        b.summed([match self.log {
+            true => b.sub(dy, b.mul(b.unary(UnaryKind::Exp, y)?, sum(dy)?)?)?,
+            false => b.mul(y, b.sub(dy, sum(b.mul(dy, y)?)?)?)?,
+        }])
     }
 }

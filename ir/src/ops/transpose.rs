@@ -1,6 +1,6 @@
 //! `transpose`.
 
-use crate::{Call, Entry, OpError, Operator, Role, Signature, Tensors, Types, attributes};
+use crate::{Backward, Call, Entry, Error, Gradients, OpError, Operator, Role, Signature, Tensors, Types, attributes};
 
 /// Reorders axes.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -51,5 +51,9 @@ impl Operator for Transpose {
 
     fn sketch(&self, signature: &Signature<'_>) -> Option<Vec<Entry>> {
         signature.moved_entries(self)
+    }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        b.summed([b.node(self.inverse(), &[b.gradient()])?])
     }
 }

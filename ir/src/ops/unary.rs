@@ -1,8 +1,12 @@
 //! Functions of one value, such as `sigmoid` and `gelu`.
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use super::BinaryKind;
 use crate::arithmetic::table;
 use crate::{
-    Call, DType, Grid, OpError, Operator, Role, Signature, Tensor, Tensors, Types, attributes, word_attribute,
+    Backward, Call, Clamp, DType, Error, Gradients, Grid, OpError, Operator, Role, Signature, Tensor, Tensors, Term,
+    Types, Value, attributes, word_attribute,
 };
 
 /// Which function a [`Unary`] applies.
@@ -195,9 +199,76 @@ impl Operator for Unary {
     fn is_elementwise(&self) -> bool {
         true
     }
+
+    fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
+        let Some(slope) = self.slope(b, b.operand(0)?, b.result())? else { return Ok(Some(Gradients::new())) };
+        b.summed([b.mul(b.gradient(), slope)?])
+    }
 }
 
 impl Unary {
+    /// The derivative at `x`, where the function's value is `y`. `None` for a function that only has steps.
+    fn slope(&self, b: &Backward<'_>, x: Value, y: Value) -> Result<Option<Term>, Error> {
+        use UnaryKind::*;
+        let (alpha, beta) = (self.alpha, self.beta);
+        let square = |value| b.unary(Square, value);
+        let tanh_slope = |tanh| b.sub(1.0, square(tanh)?);
+        let is_positive = || b.binary(BinaryKind::Greater, x, 0.0);
+        let slope = match self.kind {
+            Abs => b.unary(Sign, x),
+            Acos => b.unary(Neg, b.unary(Rsqrt, b.sub(1.0, square(x)?)?)?),
+            Acosh => b.unary(Rsqrt, b.sub(square(x)?, 1.0)?),
+            Asin => b.unary(Rsqrt, b.sub(1.0, square(x)?)?),
+            Asinh => b.unary(Rsqrt, b.add(square(x)?, 1.0)?),
+            Atan => b.div(1.0, b.add(square(x)?, 1.0)?),
+            Atanh => b.div(1.0, b.sub(1.0, square(x)?)?),
+            Cos => b.unary(Neg, b.unary(Sin, x)?),
+            Cosh => b.unary(Sinh, x),
+            Elu => b.select(is_positive()?, beta, b.add(y, alpha * beta)?),
+            Erf => b.mul(b.unary(Exp, b.unary(Neg, square(x)?)?)?, FRAC_2_SQRT_PI),
+            Exp => Ok(y),
+            Gelu => {
+                let below = b.mul(b.add(b.unary(Erf, b.mul(x, FRAC_1_SQRT_2)?)?, 1.0)?, 0.5)?;
+                let density = b.mul(b.unary(Exp, b.mul(square(x)?, -0.5)?)?, 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2)?;
+                b.add(below, b.mul(x, density)?)
+            }
+            GeluTanh => {
+                // It is `x · sigmoid(u)`, for a cubic `u`.
+                let scale = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+                let cubic = |factor: f32| b.mul(x, b.add(b.mul(square(x)?, factor * 0.044715 * scale)?, scale)?);
+                let gate = b.unary(Sigmoid, cubic(1.0)?)?;
+                b.mul(gate, b.add(b.mul(cubic(3.0)?, b.sub(1.0, gate)?)?, 1.0)?)
+            }
+            HardSigmoid => b.unclamped(b.constant(Tensor::scalar(alpha)), y, Clamp { min: 0.0, max: 1.0 }),
+            HardSwish => {
+                let middle = b.unclamped(b.add(b.div(x, 3.0)?, 0.5)?, x, Clamp { min: -3.0, max: 3.0 })?;
+                b.select(b.binary(BinaryKind::Less, x, 3.0)?, middle, 1.0)
+            }
+            LeakyRelu => b.select(is_positive()?, 1.0, alpha),
+            Log => b.unary(Reciprocal, x),
+            Mish => {
+                let gate = b.unary(Tanh, b.unary(Softplus, x)?)?;
+                b.add(gate, b.mul(b.mul(x, tanh_slope(gate)?)?, b.unary(Sigmoid, x)?)?)
+            }
+            Neg => return Ok(Some(Term::Number(-1.0))),
+            Reciprocal => b.unary(Neg, square(y)?),
+            Rsqrt => b.div(b.mul(y, -0.5)?, x),
+            Sigmoid => b.mul(y, b.sub(1.0, y)?),
+            Silu => b.add(y, b.mul(b.unary(Sigmoid, x)?, b.sub(1.0, y)?)?),
+            Sin => b.unary(Cos, x),
+            Sinh => b.unary(Cosh, x),
+            Softplus => b.unary(Sigmoid, x),
+            Softsign => square(b.sub(1.0, b.unary(Abs, y)?)?),
+            // A quantized operand is often exactly 0, where the true slope would make every gradient infinite.
+            Sqrt => b.select(is_positive()?, b.div(0.5, y)?, 0.0),
+            Square => b.mul(x, 2.0),
+            Tan => b.add(square(y)?, 1.0),
+            Tanh => tanh_slope(y),
+            Ceil | Floor | IsInf | IsNan | Not | Round | Sign => return Ok(None),
+        };
+        Ok(Some(slope?.into()))
+    }
+
     /// The function on plain integers, where a trip through `f64` could lose digits.
     fn on_integers(&self) -> Option<fn(i64) -> i64> {
         match self.kind {

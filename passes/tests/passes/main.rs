@@ -1,5 +1,6 @@
 //! Tests of the passes. To add a case, put a `.qir` file in the pass's folder under `tests/cases`.
 
 mod cleanup;
+mod differentiate;
 mod manager;
 mod recognize;

@@ -2,7 +2,7 @@
 
 use qcc_ir::arithmetic::{Adder, Store};
 use qcc_ir::ops::{
-    BatchNorm, Binary, BinaryKind, Cast, Clip, Dequantize, FakeQuant, Quantize, Requantize, Unary, UnaryKind, Where,
+    BatchNorm, Binary, BinaryKind, Cast, Clip, Dequantize, PassWithin, Quantize, Requantize, Unary, UnaryKind, Where,
 };
 use qcc_ir::{Clamp, ElemType, Grid, NodeId, Value};
 use qcc_kernels::elementwise::{Elementwise, Function, MAX_OPERANDS};
@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::step::Planned;
 
 /// `clamp(scaling(function(operand * scale, ..)))`, where codes count from their zero points.
-pub(crate) struct Formula {
+struct Formula {
     function: Function,
     operands: Vec<(Value, f32)>,
     /// Further operands, worked out while compiling, with their shapes.
@@ -24,7 +24,7 @@ pub(crate) struct Formula {
 }
 
 impl Formula {
-    pub fn new(function: Function, operands: impl IntoIterator<Item = Value>) -> Self {
+    fn new(function: Function, operands: impl IntoIterator<Item = Value>) -> Self {
         let operands = operands.into_iter().map(|value| (value, 1.0)).collect();
         Self { function, operands, constants: Vec::new(), scaling: Scaling::Times(1.0), clamp: Clamp::NONE }
     }
@@ -39,7 +39,7 @@ impl Formula {
     }
 
     /// The step that computes the result of `id` by this formula.
-    pub fn planned(self, cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    fn planned(self, cx: &Context<'_>, id: NodeId) -> Option<Planned> {
         let Self { function, operands, constants, scaling, clamp } = self;
         let described =
             |&(value, scale): &(Value, f32)| Some((cx.shape(value), decoder(&cx.graph.ty(value).elem, scale)?));
@@ -109,11 +109,11 @@ fn on_floats(cx: &Context<'_>, id: NodeId) -> Option<Formula> {
     if let Some(op) = node.op_as::<Unary>() {
         return Some(of_x(unary(op)));
     }
-    if let Some(op) = node.op_as::<FakeQuant>() {
-        let grid =
-            op.grid.as_ref().filter(|grid| grid.is_per_tensor() && grid.storage().bits() <= 16 && !op.tensorflow)?;
-        let steps = [grid.storage().min(), grid.storage().max()].map(|bound| (bound - grid.zero_point()) as f32);
-        return Some(of_x(Function::FakeQuant { scale: grid.scale(), steps }));
+    if let Some(op) = node.op_as::<PassWithin>() {
+        return Some(Formula::new(
+            if op.closed { Function::PassClosed } else { Function::PassOpen },
+            node.present_operands(),
+        ));
     }
     if let Some(op) = node.op_as::<BatchNorm>() {
         let [gamma, beta, mean, variance] = [1, 2, 3, 4].map(|index| cx.constant(node.operand(index)?));

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use qcc_backend::ResidualAdd;
-use qcc_ir::ops::{Binary, Conv, MatMul};
+use qcc_ir::ops::{Binary, Conv, ConvTranspose, ConvWeightGradient, MatMul, Transpose};
 use qcc_ir::{Clamp, ElemType, NodeId, OpError, Value, for_each_offset};
 use qcc_kernels::float::{self, ConvShape, Finish, Matrices};
 use qcc_kernels::pool::{Pool, Scratch};
-use qcc_kernels::{Isa, broadcast_strides};
+use qcc_kernels::{Isa, Window, broadcast_strides};
 
 use super::numbers;
 use crate::context::Context;
@@ -17,11 +17,15 @@ use crate::step::{Io, Planned, Step};
 
 enum Kernel {
     Conv(float::Conv),
+    /// With the weights' number of taps and their depth.
+    ConvTranspose(float::ConvTranspose, [usize; 2]),
     MatMul(float::MatMul),
 }
 
 /// A kernel, and how it is shown.
 struct Choice {
+    /// The first operand, or what it is the transpose of.
+    data: Value,
     kernel: Kernel,
     name: &'static str,
     /// What the packed weights depend on, apart from the weights.
@@ -54,7 +58,8 @@ fn layer(cx: &Context<'_>, id: NodeId, residual: Option<(Value, Clamp)>) -> Opti
     if cx.graph.ty(data).elem != ElemType::F32 || !cx.has_no_empty_tensor(id) {
         return None;
     }
-    let Choice { kernel, name, layout, clamp, macs } = conv(cx, id).or_else(|| matmul(cx, id))?;
+    let Choice { data, kernel, name, layout, clamp, macs } =
+        conv(cx, id).or_else(|| conv_transpose(cx, id)).or_else(|| matmul(cx, id))?;
     let packed = cx.packed(&[weights], (name, layout), |weights| {
         let mut packed = Scratch::default();
         kernel.pack(&weights[0].to_f32(), packed.slice(kernel.packed_len()), &mut Pool::new(1));
@@ -74,6 +79,7 @@ fn conv(cx: &Context<'_>, id: NodeId) -> Option<Choice> {
     let window = numbers::window(&geometry)?;
     let shape = ConvShape { window, inputs: geometry.channels, outputs: weights[0], groups: op.groups };
     Some(Choice {
+        data: node.operand(0)?,
         kernel: Kernel::Conv(float::Conv::new(shape)),
         name: if shape.is_depthwise() { "f32 depthwise" } else { "f32 conv" },
         layout: Box::new(op.groups),
@@ -96,11 +102,50 @@ pub(super) fn matrices(cx: &Context<'_>, id: NodeId, op: &MatMul) -> Option<([us
     Some(([rows, depth, columns], [matrices(&a, false), matrices(&b, op.transpose_b)]))
 }
 
+fn conv_transpose(cx: &Context<'_>, id: NodeId) -> Option<Choice> {
+    let (node, op) = (&cx.graph[id], cx.graph[id].op_as::<ConvTranspose>()?);
+    let (x, weights, y) = (cx.shape(node.operand(0)?), cx.shape(node.operand(1)?), cx.shape(id.value()));
+    let (output, kernel, last) = (numbers::plane(&x), numbers::plane(&weights), x.len() - 1);
+    let [top, left] = [0, 1].map(|axis| op.place(axis, output[axis], kernel[axis]).ok().map(|[before, _]| before));
+    let (stride, dilation) = (op.window.stride, op.window.dilation);
+    let window =
+        Window { batch: x[0], input: numbers::plane(&y), output, kernel, stride, dilation, pad: [top?, left?] };
+    let shape = ConvShape { window: numbers::modest(window)?, inputs: y[last], outputs: x[last], groups: op.groups };
+    Some(Choice {
+        data: node.operand(0)?,
+        kernel: Kernel::ConvTranspose(float::ConvTranspose::new(shape), [window.taps(), weights[last]]),
+        name: "f32 transposed conv",
+        layout: Box::new((op.groups, window)),
+        clamp: op.clamp,
+        macs: window.output_pixels() * cx.len(node.operand(1)?),
+    })
+}
+
+pub(crate) fn plan_weight_gradient(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let node = &cx.graph[id];
+    let op = node.op_as::<ConvWeightGradient>().filter(|_| node.ty().elem == ElemType::F32)?;
+    let geometry = op.window.geometry(&cx.shape(node.operand(0)?), op.kernel).ok()?;
+    let (window, outputs, isa) = (numbers::window(&geometry)?, cx.shape(id.value())[0], cx.isa);
+    let kernel =
+        float::WeightGradient::new(ConvShape { window, inputs: geometry.channels, outputs, groups: op.groups });
+    let planned = Planned::from_fn("f32 weight gradient", node.present_operands(), move |io| {
+        let (operands, out) = ([0, 1].map(|index| cast_slice(io.inputs[index])), cast_slice_mut(io.outputs[0]));
+        kernel.run(isa, operands, out, io.workspace.slice(kernel.workspace_len()), io.pool);
+    });
+    Some(planned.macs(window.output_pixels() * cx.len(id.value())))
+}
+
 fn matmul(cx: &Context<'_>, id: NodeId) -> Option<Choice> {
     let op = cx.graph[id].op_as::<MatMul>()?;
     let (size @ [_, depth, _], [a, b]) = matrices(cx, id, op)?;
-    let kernel = float::MatMul::new(size, a, b);
+    let left = cx.graph[id].operand(0)?;
+    let (mut swap, last) = ((0..cx.shape(left).len()).collect::<Vec<_>>(), cx.shape(left).len() - 1);
+    swap.swap(last.saturating_sub(1), last);
+    let transposed =
+        cx.graph[left.node()].operand(0).filter(|_| cx.graph.producer(left) == Some(&Transpose::new(swap)));
+    let kernel = float::MatMul::new(size, Matrices { transposed: transposed.is_some(), ..a }, b);
     Some(Choice {
+        data: transposed.unwrap_or(left),
         kernel: Kernel::MatMul(kernel),
         name: "f32 matmul",
         layout: Box::new(op.transpose_b),
@@ -113,6 +158,7 @@ impl Kernel {
     fn packed_len(&self) -> usize {
         match self {
             Self::Conv(conv) => conv.packed_len(),
+            Self::ConvTranspose(conv, _) => conv.packed_len(),
             Self::MatMul(matmul) => matmul.packed_len(),
         }
     }
@@ -120,6 +166,7 @@ impl Kernel {
     fn workspace_len(&self) -> usize {
         match self {
             Self::Conv(conv) => conv.workspace_len(),
+            Self::ConvTranspose(conv, _) => conv.workspace_len(),
             Self::MatMul(_) => 0,
         }
     }
@@ -127,6 +174,7 @@ impl Kernel {
     fn pack(&self, weights: &[f32], packed: &mut [f32], pool: &mut Pool) {
         match self {
             Self::Conv(conv) => conv.pack(weights, packed),
+            Self::ConvTranspose(conv, [taps, depth]) => conv.pack(weights, [1, taps * depth], *depth, packed),
             Self::MatMul(matmul) => matmul.pack(weights, packed, pool),
         }
     }
@@ -155,6 +203,7 @@ impl Step for Layer {
         let out = cast_slice_mut(outputs[0]);
         match &self.kernel {
             Kernel::Conv(conv) => conv.run(self.isa, [data, packed], finish, out, workspace, pool),
+            Kernel::ConvTranspose(conv, _) => conv.run(self.isa, [data, packed], finish, out, workspace, pool),
             Kernel::MatMul(matmul) => matmul.run(self.isa, [data, packed], finish, out, pool),
         }
         Ok(())

@@ -1,8 +1,8 @@
 //! Copies that follow a list of places: gathers, and any other movement that strides cannot describe.
 
 use bytemuck::cast_slice;
-use qcc_ir::ops::{Gather, Pad, PadMode};
-use qcc_ir::{DType, NodeId, OpError, Tensor, evaluate_node};
+use qcc_ir::ops::{Gather, GatherElements, GatherNd, Pad, PadMode, Resize, Scatter};
+use qcc_ir::{DType, Node, NodeId, OpError, Tensor, evaluate_node};
 use qcc_kernels::movement::gather;
 
 use crate::context::Context;
@@ -40,26 +40,49 @@ impl Step for Pick {
     }
 }
 
-/// Whether each element of the result is a copy of one of the first operand's, whatever their values.
-fn only_copies(cx: &Context<'_>, id: NodeId) -> bool {
-    cx.graph[id].op_as::<Pad>().is_some_and(|op| op.mode != PadMode::Constant)
+/// If the result only holds copies of some operands' elements, whatever their values: which operands those are.
+fn copied_operands(node: &Node) -> Option<&'static [usize]> {
+    let picks = node.op_as::<Pad>().is_some_and(|op| op.mode != PadMode::Constant)
+        || node.op_as::<Resize>().is_some_and(Resize::picks_pixels)
+        || node.is::<GatherElements>()
+        || node.is::<GatherNd>();
+    let replaces = node.op_as::<Scatter>().is_some_and(|op| op.combine.is_none());
+    if replaces { Some(&[0, 2]) } else { picks.then_some(&[0]) }
 }
 
-/// Finds where each element comes from by running the reference on a tensor of positions.
+/// Finds where each element comes from by running the reference on tensors of positions.
 fn traced(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    let (node, x) = (&cx.graph[id], cx.graph[id].operand(0).filter(|_| only_copies(cx, id))?);
-    let positions = Tensor::from_vec(&cx.shape(x), (0..cx.len(x)).map(|position| position as f64).collect());
-    let mut operands = vec![Some(positions)];
-    for slot in &node.operands()[1..] {
-        operands.push(slot.map_or(Some(None), |value| cx.graph.known(value).cloned().map(Some))?);
+    /// The distance between the operands' first positions: more than a tensor holds, and exact in an `f64`.
+    const APART: u64 = 1 << 44;
+    let (node, mut reads, mut operands) = (&cx.graph[id], Vec::new(), Vec::new());
+    let copied = copied_operands(node)?;
+    for (slot, operand) in node.present_operands().enumerate() {
+        if copied.contains(&slot) {
+            let positions = (reads.len() as u64 * APART..).take(cx.len(operand)).map(|position| position as f64);
+            operands.push(Tensor::from_vec(&cx.shape(operand), positions.collect()));
+            reads.push(operand);
+        } else {
+            operands.push(cx.constant(operand)?);
+        }
     }
-    let operands: Vec<_> = operands.iter().map(Option::as_ref).collect();
-    let sources = evaluate_node(node, &operands, cx.graph.rounding()).ok()?.pop()?;
-    let sources = sources.as_slice::<f64>().ok()?;
-    let run = sources.chunk_by(|a, b| a + 1.0 == *b).map(<[f64]>::len).fold(0, greatest_common_divisor);
-    let size = node.ty().elem.dtype().size();
-    let starts: Vec<_> = sources.iter().step_by(run).map(|&source| source as usize * size).collect();
-    Some(Planned::from_fn("gather", [x], move |io| {
+    let sources =
+        evaluate_node(node, &operands.iter().map(Some).collect::<Vec<_>>(), cx.graph.rounding()).ok()?.pop()?;
+    let (sources, size) = (sources.as_slice::<f64>().ok()?, node.ty().elem.dtype().size());
+    let runs = sources.chunk_by(|a, b| a + 1.0 == *b);
+    let place = move |source: f64| ((source as u64 / APART) as usize, (source as u64 % APART) as usize * size);
+    if reads.len() > 1 {
+        let runs: Vec<_> = runs.map(|run| (place(run[0]), run.len() * size)).collect();
+        return Some(Planned::from_fn("scatter", reads, move |io| {
+            let mut at = 0;
+            for &((operand, start), len) in &runs {
+                io.outputs[0][at..at + len].copy_from_slice(&io.inputs[operand][start..start + len]);
+                at += len;
+            }
+        }));
+    }
+    let run = runs.map(<[f64]>::len).fold(0, greatest_common_divisor);
+    let starts: Vec<_> = sources.iter().step_by(run).map(|&source| place(source).1).collect();
+    Some(Planned::from_fn("gather", reads, move |io| {
         gather(io.inputs[0], io.inputs[0].len(), &starts, run * size, io.outputs[0], io.pool);
     }))
 }

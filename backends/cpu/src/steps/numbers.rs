@@ -42,10 +42,22 @@ pub(crate) fn sums_fit(elem: &ElemType, count: usize) -> bool {
     *elem == ElemType::F32 || elem.is_quantized() && count < (1 << 31) >> (8 * elem.dtype().size().min(3))
 }
 
-/// Kernels write padding out, so they decline a window that would need far more of it than there is data.
+/// The height and width in a shape of 3 or 4 axes.
+pub(crate) fn plane(shape: &[usize]) -> [usize; 2] {
+    [if shape.len() == 4 { shape[1] } else { 1 }, shape[shape.len() - 2]]
+}
+
 pub(crate) fn window(geometry: &Geometry) -> Option<Window> {
-    let Geometry { batch, input, output, kernel, stride, dilation, pad_before: pad, pad_after, .. } = *geometry;
-    let is_modest =
-        |axis: usize| pad[axis].max(pad_after[axis]).max(stride[axis]) <= 4 * input[axis].max(output[axis]) + 64;
-    (0..2).all(is_modest).then_some(Window { batch, input, output, kernel, stride, dilation, pad })
+    let Geometry { batch, input, output, kernel, stride, dilation, pad_before: pad, .. } = *geometry;
+    modest(Window { batch, input, output, kernel, stride, dilation, pad })
+}
+
+/// Kernels write padding out, so they decline a window that would need far more of it than there is data.
+pub(crate) fn modest(window: Window) -> Option<Window> {
+    let is_modest = |axis: usize| {
+        let gaps = (window.kernel[axis] - 1) * (window.dilation[axis] - 1);
+        let limit = 4 * window.input[axis].max(window.output[axis]).max(window.kernel[axis]) + 256;
+        window.pad[axis].max(gaps).max(window.stride[axis]) <= limit
+    };
+    (0..2).all(is_modest).then_some(window)
 }

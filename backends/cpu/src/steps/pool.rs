@@ -39,7 +39,7 @@ fn plan_average(cx: &Context<'_>, id: NodeId, op: &AvgPool) -> Option<Planned> {
     let window = numbers::window(&geometry).filter(|window| sums_fit(elem, window.taps()))?;
     let mut by_count = HashMap::new();
     let factors = (0..window.output[0] * window.output[1]).map(|pixel| {
-        let count = if op.count_padding { geometry.padded_tap_count(pixel) } else { geometry.taps(pixel).count() };
+        let count = op.count(&geometry, pixel);
         *by_count.entry(count).or_insert_with(|| match elem.grid() {
             Some(grid) => factor(Store::for_mean(grid, count, result, cx.graph.rounding())),
             None => Some(1.0 / count.max(1) as f32),

@@ -47,7 +47,7 @@ fn conversions_give_the_same_bits() {
         let operands = [(F32, x[0].shape())];
         assert_eq!(check_on(&single(Quantize, &operands, &to), &x, Tolerance::Exact), ["elementwise"]);
         let fake = FakeQuant::fixed(to.grid().unwrap().clone());
-        assert_eq!(check_on(&single(fake, &operands, F32), &x, Tolerance::Exact), ["elementwise"]);
+        assert_eq!(check_on(&single(fake, &operands, F32), &x, Tolerance::Exact), ["fake quant"]);
     }
 }
 

@@ -1,11 +1,12 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use qcc_backend::{Backend, CompileOptions, Program};
+use qcc_backend::conformance::Suite;
+use qcc_backend::{Backend, CompileOptions, MemoryPlan, Program, schedule};
 use qcc_cpu::Cpu;
 use qcc_ir::ops::*;
 use qcc_ir::testing::{Tolerance, seeded_inputs};
-use qcc_ir::{Graph, Tensor};
+use qcc_ir::{ElemType, Graph, Tensor};
 
 use crate::harness::{check, check_on, grid, input};
 
@@ -77,4 +78,19 @@ fn bad_inputs_are_refused_by_name() {
     let mut refusal = |indices: Vec<i64>| executor.run(&[Tensor::vector(indices)]).unwrap_err().to_string();
     assert_eq!(refusal(vec![0]), "node `i`: the input should be i64[2], but is i64[1]");
     assert_eq!(refusal(vec![0, 4]), "node `y`: the index 4 is outside an axis of 4");
+}
+
+#[test]
+fn the_conformance_suite_passes() {
+    Suite::new(&Cpu::default()).with_seeds(3).with_options(CompileOptions::default().with_threads(2)).check();
+}
+
+#[test]
+fn a_long_chain_needs_room_for_two_values() {
+    let mut graph = Graph::new();
+    let x = input(&mut graph, &ElemType::F32, &[1024]);
+    let y = (0..50).fold(x, |x, _| graph.add("relu", Clip::RELU, &[x]).unwrap());
+    graph.add_output("y", y);
+    let stages = schedule(&graph, |id| Ok::<_, ()>(((), graph[id].present_operands().collect()))).unwrap();
+    assert_eq!(MemoryPlan::new(&graph, stages.iter().map(|(_, stage)| stage)).unwrap().size(), 2 * 4096);
 }

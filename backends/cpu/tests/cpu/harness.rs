@@ -9,7 +9,10 @@ use qcc_ir::{Clamp, ElemType, Graph, Grid, Operator, Storage, Tensor, TensorType
 pub fn check_on(graph: &Graph, inputs: &[Tensor], tolerance: Tolerance) -> Vec<String> {
     let (expected, mut kernels) = (interpret(graph, inputs).unwrap(), Vec::new());
     for (isa, threads) in Isa::available().flat_map(|isa| [(isa, 1), (isa, 3)]) {
-        let program = Cpu::new(isa).compile(graph, &CompileOptions::default().with_threads(threads)).unwrap();
+        let cpu = Cpu::new(isa);
+        let program = cpu
+            .compile(&cpu.prepare(graph.clone()).unwrap(), &CompileOptions::default().with_threads(threads))
+            .unwrap();
         let mut executor = program.executor().unwrap();
         // The second run finds the first one's bytes in the arena.
         kernels = executor.profile(inputs).unwrap().into_iter().map(|step| step.kernel).collect();

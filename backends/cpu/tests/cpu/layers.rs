@@ -1,8 +1,8 @@
 use fastrand::Rng;
 use qcc_ir::ops::*;
-use qcc_ir::{ElemType, Graph, Operator, Tensor};
+use qcc_ir::{ElemType, Graph, Grid, Operator, Storage, Tensor};
 
-use crate::harness::{check, clamp, elems, input, shape, single, window};
+use crate::harness::{check, clamp, elems, grid, input, shape, single, window};
 
 /// Checks a float layer whose weights may be constant, and which may have a bias and a residual add.
 fn check_layer(rng: &mut Rng, op: impl Operator, x: &[usize], weights: &[usize], channels: usize) {
@@ -73,5 +73,81 @@ fn reductions_along_any_axes() {
         x[0] = x[0].min(3);
         let op = Reduce::new(kind, (0..4).filter(|_| rng.bool()).collect(), rng.bool());
         check(&single(op, &[(&elem, &x)], &result));
+    }
+}
+
+#[test]
+fn transposed_convolutions() {
+    let mut rng = Rng::with_seed(5);
+    for case in 0..24 {
+        let (([height, width], window), [groups, inputs, outputs]) =
+            (window(&mut rng), [[1, 7, 19], [9, 1, 1], [3, 2, 4]][case % 3]);
+        let op = ConvTranspose::new(window, [rng.usize(..2), rng.usize(..2)], groups).with_clamp(clamp(&mut rng));
+        let (x, weights) = ([2, 5, 6, groups * inputs], [groups * outputs, height, width, inputs]);
+        let [data, result] = elems(&mut rng);
+        let codes = Grid::per_tensor(Storage::I8, 0.002, 0).unwrap().into();
+        let mut graph = Graph::new();
+        let weights = Tensor::seeded(if data.is_float() { ElemType::F32 } else { codes }, &weights, 1).unwrap();
+        let operands = [input(&mut graph, &data, &x), graph.add_constant("w", weights)];
+        let y = graph.add_as("y", op, &operands, result).unwrap();
+        graph.add_output("y", y);
+        check(&graph);
+    }
+}
+
+#[test]
+fn training_operators() {
+    let graph = "qir 1
+        %x = input : f32[2,7,6,4]
+        %dy = input : f32[2,4,3,6]
+        %dw = conv_weight_gradient(%x, %dy) {kernel=[3, 3], stride=[2, 2], padding=same, groups=2}
+        %min = const : f32[4] = [-0.5, 0.0, -1.0, -0.1]
+        %max = const : f32[4] = [0.5, 0.7, 0.0, 2.0]
+        %own = fake_quant(%x, %min, %max) {storage=u4, axis=3}
+        %nudged = fake_quant(%x, %min, %max) {storage=u4, axis=3, tensorflow=true}
+        %open = pass_within(%x, %own, %min, %max)
+        %closed = pass_within(%x, %nudged, %min, %max) {closed=true}
+        %columns = transpose(%x) {perm=[0, 1, 3, 2]}
+        %product = matmul(%columns, %x)
+        output dw = %dw
+        output own = %own
+        output nudged = %nudged
+        output open = %open
+        output closed = %closed
+        output product = %product";
+    assert_eq!(check(&graph.parse().unwrap()).len(), 6);
+}
+
+#[test]
+fn resizing() {
+    let mut rng = Rng::with_seed(6);
+    for &interpolation in Interpolation::ALL.iter().cycle().take(24) {
+        let op = Resize::new(
+            Some([rng.usize(1..20), rng.usize(1..20)]),
+            interpolation,
+            *rng.choice(Coordinates::ALL).unwrap(),
+        );
+        let codes = Grid::per_tensor(Storage::I8, 0.01, -7).unwrap().into();
+        let [elem, result] = if rng.bool() { [ElemType::F32, ElemType::F32] } else { [codes, grid(&mut rng)] };
+        check(&single(op, &[(&elem, &[2, 7, 5, rng.usize(1..40)])], &result));
+    }
+}
+
+#[test]
+fn recurrent_layers() {
+    let mut rng = Rng::with_seed(7);
+    for &cell in Cell::ALL.iter().cycle().take(24) {
+        let (size, [data, result], mut graph) = (rng.usize(1..40), elems(&mut rng), Graph::new());
+        let (width, codes) = (cell.gate_count() * size, Grid::per_tensor(Storage::I8, 0.002, 0).unwrap().into());
+        let weights = Tensor::seeded(if data.is_float() { ElemType::F32 } else { codes }, &[width, size], 1).unwrap();
+        let gates = input(&mut graph, &data, &[3, 2, width]);
+        let operands = [gates, graph.add_constant("w", weights), input(&mut graph, &data, &[2, size])];
+        let op = Recurrent { cell, reverse: rng.bool(), ..Recurrent::default() };
+        let y = graph.add_as("y", op, &operands[..rng.usize(2..4)], result).unwrap();
+        graph
+            .results(y.node())
+            .into_iter()
+            .for_each(|result| graph.add_output(&format!("y{}", result.index()), result));
+        check(&graph);
     }
 }

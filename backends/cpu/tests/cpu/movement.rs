@@ -69,3 +69,14 @@ fn gathers_and_broadcasts() {
         check(&graph);
     });
 }
+
+#[test]
+fn scatters_at_constant_places() {
+    let graph = "qir 1
+        %x = input : f32[5,3]
+        %rows = input : f32[2,3]
+        %places = const : i64[2,1] = [3, 1]
+        %y = scatter(%x, %places, %rows)
+        output y = %y";
+    assert_eq!(check(&graph.parse().unwrap()), ["scatter"]);
+}

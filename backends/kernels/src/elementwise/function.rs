@@ -36,11 +36,6 @@ pub enum Function {
     Square,
     Floor,
     Round,
-    /// `round_ties_even(clamp(x / scale)) * scale`, with NaN as 0. The bounds are whole numbers below 2²² in size.
-    FakeQuant {
-        scale: f32,
-        steps: [f32; 2],
-    },
     /// Any other function, an element at a time.
     Scalar(Box<dyn Fn(f32) -> f32 + Send + Sync>),
     Add,
@@ -63,6 +58,15 @@ pub enum Function {
     MulAdd,
     /// `y` where `x` is not 0, else `z`.
     Select,
+    /// Of `x, scale, low, high`: `round_ties_even(clamp(x / scale, low, high)) * scale`, with NaN as 0. The bounds are
+    /// whole numbers below 2²² in size.
+    FakeQuant,
+    /// The same as TensorFlow computes it, which rounds ties up.
+    NudgedFakeQuant,
+    /// Of `value, x, low, high`: `value` where `low < x < high`, else 0.
+    PassOpen,
+    /// The same, with the bounds themselves within.
+    PassClosed,
 }
 
 /// `out[i] = body`, with the names bound to element `i` of each operand. A closure might not be inlined.
@@ -82,6 +86,7 @@ impl Function {
         match self {
             Add | Sub | Mul | Div | Max | Min | Pow | Prelu { .. } | Equal | NotEqual | Less | LessEqual => 2,
             MulAdd | Select => 3,
+            FakeQuant | NudgedFakeQuant | PassOpen | PassClosed => 4,
             _ => 1,
         }
     }
@@ -97,7 +102,7 @@ impl Function {
     }
 
     #[inline(always)]
-    pub(super) fn apply<S: Simd>(&self, simd: S, [x, y, z, ..]: [&[f32]; MAX_OPERANDS], out: &mut [f32]) {
+    pub(super) fn apply<S: Simd>(&self, simd: S, [x, y, z, w]: [&[f32]; MAX_OPERANDS], out: &mut [f32]) {
         match *self {
             Self::Identity => out.copy_from_slice(x),
             Self::Neg => map!(out, |x| -x),
@@ -122,7 +127,6 @@ impl Function {
             Self::Square => map!(out, |x| x * x),
             Self::Floor => map!(out, |x| x.floor()),
             Self::Round => map!(out, |x| x.round_ties_even()),
-            Self::FakeQuant { scale, steps: [low, high] } => map!(out, |x| fake_quant(x, scale, low, high)),
             Self::Scalar(ref function) => map!(out, |x| function(x)),
             Self::Add => map!(out, |x, y| x + y),
             Self::Sub => map!(out, |x, y| x - y),
@@ -138,6 +142,10 @@ impl Function {
             Self::LessEqual => map!(out, |x, y| f32::from(x <= y)),
             Self::MulAdd => map!(out, |x, y, z| simd.mul_add(x, y, z)),
             Self::Select => map!(out, |x, y, z| if x != 0.0 { y } else { z }),
+            Self::FakeQuant => map!(out, |x, y, z, w| fake_quant(x, y, z, w)),
+            Self::NudgedFakeQuant => map!(out, |x, y, z, w| nudged_fake_quant(x, y, z, w)),
+            Self::PassOpen => map!(out, |x, y, z, w| if (z < y) & (y < w) { x } else { 0.0 }),
+            Self::PassClosed => map!(out, |x, y, z, w| if (z <= y) & (y <= w) { x } else { 0.0 }),
         }
     }
 }
@@ -145,4 +153,9 @@ impl Function {
 #[inline(always)]
 fn fake_quant(x: f32, scale: f32, low: f32, high: f32) -> f32 {
     round_small(clamp(if x.is_nan() { 0.0 } else { x / scale }, low, high)) as f32 * scale
+}
+
+#[inline(always)]
+fn nudged_fake_quant(x: f32, scale: f32, low: f32, high: f32) -> f32 {
+    ((clamp(x, low * scale, high * scale) - low * scale) / scale + low + 0.5).floor() * scale
 }
