@@ -152,6 +152,10 @@ impl From<qcc_passes::PassError> for Error {
     fn from(error: qcc_passes::PassError) -> Self {
         match error {
             qcc_passes::PassError::UnknownPass { .. } => Self::options(error),
+            qcc_passes::PassError::Failed { pass, cause } => match cause.downcast::<Self>() {
+                Ok(own) => *own,
+                Err(cause) => Self::new(ErrorKind::Model, qcc_passes::PassError::Failed { pass, cause }),
+            },
             _ => Self::new(ErrorKind::Model, error),
         }
     }

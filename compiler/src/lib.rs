@@ -24,6 +24,7 @@ mod machine;
 mod model;
 mod parallel;
 mod progress;
+mod quantize;
 mod session;
 mod text;
 
@@ -39,4 +40,5 @@ pub use qcc_cpu::Isa;
 pub use qcc_ir as ir;
 pub use qcc_ir::{Graph, Tensor};
 pub use qcc_passes as passes;
+pub use quantize::{Profile, QuantizeOptions, Quantized, Repair, read_recipe, write_recipe};
 pub use session::{Latency, Runner, Session, SessionOptions, Step};

@@ -1,10 +1,18 @@
 //! The passes that `qcc opt` finds by name.
 
 use crate::Pipeline;
+use crate::quantize::{Config, Dedupe, InsertFakeQuant, Lower, Raise};
 
 impl Pipeline {
     /// Every pass of qcc that needs no samples, once each, to [`select`](Self::select) from.
     pub fn builtin() -> Self {
-        Self::cleanup().with(crate::Differentiate)
+        let config = Config::default();
+        Self::cleanup()
+            .with(crate::Differentiate)
+            .with(Raise::new())
+            .with(InsertFakeQuant::new(&config))
+            .with(Dedupe::new(&config))
+            .with(Lower::new(&config))
+            .with(Lower::conversions_only())
     }
 }

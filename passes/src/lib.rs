@@ -5,6 +5,7 @@ mod cleanup;
 mod differentiate;
 mod manager;
 mod narrow_rows;
+pub mod quantize;
 mod recognize;
 #[cfg(feature = "testing")]
 pub mod testing;

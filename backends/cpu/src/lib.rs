@@ -16,6 +16,7 @@ use std::sync::Arc;
 use qcc_backend::{Backend, CompileOptions, Error, Program};
 use qcc_ir::Graph;
 use qcc_ir::ops::ConvTranspose;
+use qcc_ir::settings::{GroupLimit, Rules};
 pub use qcc_kernels::{InstructionSet, Isa, IsaError};
 
 /// Runs models on this machine's processor. Programs compiled by one `Cpu`, or its clones, share packed weights.
@@ -57,6 +58,14 @@ impl Backend for Cpu {
         }
         graph.remove_dead();
         Ok(graph)
+    }
+
+    // AVX2's limits are preferred on every host, so that a model does not depend on where it was quantized.
+    fn rules(&self) -> Rules {
+        let mut rules = Rules::default();
+        rules.preferred_limits = vec![GroupLimit::FOURS, GroupLimit::PAIRS];
+        rules.winograd_pixels = Some(64);
+        rules
     }
 
     fn compile(&self, graph: &Graph, options: &CompileOptions) -> Result<Arc<dyn Program>, Error> {

@@ -7,11 +7,13 @@
 //! ```
 
 mod bench;
+mod calibrate;
 mod eval;
 mod flags;
 mod inspect;
 mod opt;
 mod print;
+mod quantize;
 mod run;
 #[cfg(unix)]
 mod signals;
@@ -45,6 +47,10 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Turn a model into an integer one
+    Quantize(Box<quantize::Quantize>),
+    /// Save the statistics of some samples, to merge and quantize with later
+    Calibrate(calibrate::Calibrate),
     /// Run a model on one input or a data set
     Run(run::Run),
     /// Measure a model's latency
@@ -62,6 +68,8 @@ enum Command {
 impl Command {
     fn run(self, compiler: Compiler) -> Result<()> {
         match self {
+            Self::Quantize(command) => command.run(compiler),
+            Self::Calibrate(command) => command.run(compiler),
             Self::Run(command) => command.run(compiler),
             Self::Bench(command) => command.run(compiler),
             Self::Eval(command) => command.run(compiler),

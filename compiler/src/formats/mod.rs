@@ -12,6 +12,8 @@ use std::path::Path;
 
 use qcc_ir::{Graph, Registry};
 
+pub(crate) use onnx::FULL_RANGE_KEY;
+
 use crate::error::{Error, ErrorKind, Result};
 use crate::files::extension;
 use crate::{LoadOptions, Progress};
@@ -75,6 +77,15 @@ fn refuse_stand_ins(path: &Path) -> Result<()> {
         return Ok(());
     };
     Err(Error::new(ErrorKind::Model, cause).with_help(help))
+}
+
+/// The quantization rules of the runtimes that read the format called `name`.
+pub(crate) fn rules(name: &str) -> Option<qcc_ir::settings::Rules> {
+    match name {
+        "onnx" => Some(onnx::rules()),
+        "tflite" => Some(tflite::rules()),
+        _ => None,
+    }
 }
 
 pub(crate) fn save(graph: &Graph, path: &Path, progress: &Progress) -> Result<()> {

@@ -7,6 +7,7 @@ use qcc_backend::{Backend, CompileOptions, Program, legalize};
 use qcc_ir::ops::ShapeOf;
 use qcc_ir::{Binding, ElemType, Graph, NodeId, OperandRole, Tensor, Value};
 use qcc_passes::Pipeline;
+use qcc_passes::quantize::Lower;
 
 use crate::error::{Error, Result, quoted};
 
@@ -22,7 +23,7 @@ pub(super) struct Compiled {
 
 pub(super) fn clean_up(graph: Graph, backend: &dyn Backend) -> Result<Graph> {
     graph.verify()?;
-    Ok(Pipeline::cleanup_for(&backend.rules()).apply(graph)?)
+    Ok(Pipeline::cleanup_for(&backend.rules()).with(Lower::conversions_only()).apply(graph)?)
 }
 
 impl Compiled {

@@ -15,7 +15,7 @@ pub enum Rounding {
     Shift,
 }
 
-crate::word_attribute!(Rounding { Float = "float", FixedPoint = "fixed_point", Shift = "shift" });
+crate::word_attribute!(Rounding { Float = "float", FixedPoint = "fixed-point", Shift = "shift" });
 
 /// A real factor, in the form that a [`Rounding`] scheme applies to integers.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -100,6 +100,12 @@ pub trait Operator: Attributes + Any + Debug + Send + Sync {
         None
     }
 
+    /// Whether multiplying each channel (the last of `rank` axes) of the data operands by a positive factor multiplies
+    /// that channel of the result by the same, any fused activation aside. It is asked only if the channels' count stays.
+    fn keeps_channel_scales(&self, _rank: usize) -> bool {
+        false
+    }
+
     /// What is known of a small integer result before the model runs, for shape arithmetic on symbolic sizes.
     fn sketch(&self, _signature: &Signature<'_>) -> Option<Vec<Entry>> {
         None

@@ -80,4 +80,8 @@ impl Operator for AvgPool {
         let ones = b.constant(Tensor::from_vec(&ones, vec![1f32; ones.iter().product()]));
         b.summed([b.node(taps::transpose_of(&geometry, geometry.channels), &[b.div(b.gradient(), counts)?, ones])?])
     }
+
+    fn keeps_channel_scales(&self, _: usize) -> bool {
+        true
+    }
 }

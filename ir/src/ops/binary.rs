@@ -271,4 +271,8 @@ impl Operator for Binary {
             _ => return Ok(Some(Gradients::new())),
         })
     }
+
+    fn keeps_channel_scales(&self, _: usize) -> bool {
+        matches!(self.kind, Add | Sub | Min | Max)
+    }
 }

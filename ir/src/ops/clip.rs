@@ -66,4 +66,8 @@ impl Operator for Clip {
     fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
         b.summed([b.unclamped(b.gradient(), b.result(), self.clamp)?])
     }
+
+    fn keeps_channel_scales(&self, _: usize) -> bool {
+        self.clamp == Clamp::RELU
+    }
 }

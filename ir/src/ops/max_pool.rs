@@ -67,4 +67,8 @@ impl Operator for MaxPool {
         }
         b.summed([b.reshape(b.node(Pad::undoing(&taps.pads), &[sum])?, &b.operand_shape(0)?)?])
     }
+
+    fn keeps_channel_scales(&self, _: usize) -> bool {
+        true
+    }
 }

@@ -113,7 +113,13 @@ impl Operator for Pad {
     }
 
     fn role(&self) -> Role {
-        Role::MovesValues
+        // Any other constant might lie off the operand's grid. One far below it only has to lose a max-pool.
+        let is_on_any_grid = self.mode != PadMode::Constant || self.value == 0.0 || self.value <= f32::MIN;
+        if is_on_any_grid { Role::MovesValues } else { Role::Plain }
+    }
+
+    fn keeps_channel_scales(&self, _: usize) -> bool {
+        self.value == 0.0 && self.pads.last() == Some(&[0, 0])
     }
 
     fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {

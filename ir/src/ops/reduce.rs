@@ -124,4 +124,8 @@ impl Operator for Reduce {
             }
         }])
     }
+
+    fn keeps_channel_scales(&self, rank: usize) -> bool {
+        self.kind != ReduceKind::Prod && !self.axes.contains(&rank.wrapping_sub(1))
+    }
 }

@@ -134,4 +134,8 @@ impl Operator for Reshape {
     fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
         b.summed([b.reshape(b.gradient(), &b.operand_shape(0)?)?])
     }
+
+    fn keeps_channel_scales(&self, _: usize) -> bool {
+        true
+    }
 }

@@ -277,4 +277,8 @@ impl Operator for Resize {
         }
         b.summed([gradient])
     }
+
+    fn keeps_channel_scales(&self, _: usize) -> bool {
+        true
+    }
 }

@@ -56,4 +56,8 @@ impl Operator for Transpose {
     fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
         b.summed([b.node(self.inverse(), &[b.gradient()])?])
     }
+
+    fn keeps_channel_scales(&self, rank: usize) -> bool {
+        self.perm.last() == Some(&rank.wrapping_sub(1))
+    }
 }

@@ -154,6 +154,11 @@ impl Unary {
         table(input, output, |x| self.apply(x))
     }
 
+    /// Whether its slope grows without bound near zero, so that rounding a small operand ruins the result.
+    pub fn is_steep_near_zero(&self) -> bool {
+        matches!(self.kind, UnaryKind::Log | UnaryKind::Reciprocal | UnaryKind::Rsqrt | UnaryKind::Sqrt)
+    }
+
     fn is_test(&self) -> bool {
         matches!(self.kind, UnaryKind::IsInf | UnaryKind::IsNan | UnaryKind::Not)
     }
@@ -203,6 +208,10 @@ impl Operator for Unary {
     fn gradient(&self, b: &Backward<'_>) -> Result<Option<Gradients>, Error> {
         let Some(slope) = self.slope(b, b.operand(0)?, b.result())? else { return Ok(Some(Gradients::new())) };
         b.summed([b.mul(b.gradient(), slope)?])
+    }
+
+    fn keeps_channel_scales(&self, _: usize) -> bool {
+        matches!(self.kind, UnaryKind::LeakyRelu | UnaryKind::Abs | UnaryKind::Neg)
     }
 }
 

@@ -4,26 +4,39 @@ use crate::{Clamp, Grid, Rounding};
 
 /// A bound on neighbouring weights that lets a kernel add their products in 16 bits.
 ///
-/// In each aligned run of `size` input channels, the positive weights sum to at most `limit`, and so do the sizes of
-/// the negative ones.
+/// In each group of an output channel's weights, the positive ones sum to at most `limit`, and so do the sizes of the
+/// negative ones. Each aligned run of `span` weights deals its pairs of neighbours out to its groups in turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GroupLimit {
-    /// How many weights make a run.
+    /// How many weights make a group.
     pub size: usize,
+    /// How many weights in a row the groups are drawn from.
+    pub span: usize,
     /// The largest sum of either sign.
     pub limit: i32,
 }
 
 impl GroupLimit {
-    /// What adding two products of unsigned 8-bit data in 16 bits needs.
-    pub const PAIRS: Self = Self::new(2, 128);
-    /// What adding four needs.
-    pub const FOURS: Self = Self::new(4, 128);
+    /// What adding two neighbouring products of unsigned 8-bit data in 16 bits needs.
+    pub const PAIRS: Self = Self::new(1, 1, 128);
+    /// What adding the pairs of two registers needs: weights 0, 1, 4 and 5 are a group, and 2, 3, 6 and 7 another.
+    pub const FOURS: Self = Self::new(2, 2, 128);
 
-    /// A limit on runs of `size` weights.
-    pub const fn new(size: usize, limit: i32) -> Self {
-        Self { size, limit }
+    /// A limit on groups of `pairs` pairs, where `interleaved` groups take their pairs in turn.
+    ///
+    /// # Panics
+    /// If any of the three is not positive.
+    pub const fn new(pairs: usize, interleaved: usize, limit: i32) -> Self {
+        assert!(pairs > 0 && interleaved > 0 && limit > 0);
+        Self { size: 2 * pairs, span: 2 * pairs * interleaved, limit }
+    }
+
+    /// The group of the weight at `index` within its output channel.
+    #[inline]
+    pub fn group_of(self, index: usize) -> usize {
+        let interleaved = self.span / self.size;
+        index / self.span * interleaved + index / 2 % interleaved
     }
 }
 
@@ -61,6 +74,8 @@ pub struct Rules {
     pub integer_only: bool,
     /// Limits that make the target faster, best first. qcc meets one in the layers where that loses little.
     pub preferred_limits: Vec<GroupLimit>,
+    /// A 3×3 convolution of stride 1 with at least this many result pixels gains nothing from those limits.
+    pub winograd_pixels: Option<usize>,
     /// A limit without which the target gives wrong sums. qcc meets it in all the weights that it rounds.
     pub required_limit: Option<GroupLimit>,
 }
@@ -83,6 +98,7 @@ impl Default for Rules {
             float_operators: Vec::new(),
             integer_only: false,
             preferred_limits: Vec::new(),
+            winograd_pixels: None,
             required_limit: None,
         }
     }

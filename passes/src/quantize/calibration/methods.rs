@@ -1,0 +1,124 @@
+//! The ways of choosing a range from statistics.
+
+use qcc_ir::settings::Method;
+
+use super::Statistics;
+
+type Range = (f32, f32);
+
+/// A sample is an outlier if it reaches this many times as far as nearly all the others.
+const OUTLIER_REACH: f32 = 16.0;
+/// Clipping errors share a sign and add up downstream, where rounding errors cancel.
+const CLIPPING_WEIGHT: f64 = 4.0;
+
+/// The range that `method` gives a grid of `levels` levels, within `limits`.
+pub(super) fn choose(
+    statistics: &Statistics,
+    method: Method,
+    percentile: f32,
+    limits: Range,
+    levels: u32,
+    symmetric: bool,
+) -> Range {
+    let mut bins = statistics.histogram();
+    bins.retain(|bin| (limits.0..=limits.1).contains(&bin.0));
+    let step =
+        |(min, max): Range| f64::from(if symmetric { 2.0 * max.max(-min) } else { max - min }) / f64::from(levels - 1);
+    match method {
+        Method::MeanExtremes => {
+            let [min, max] = statistics.sample_extremes().map(|side| {
+                let sum: f64 =
+                    side.iter().map(|&(x, count)| f64::from(x.max(limits.0).min(limits.1)) * count as f64).sum();
+                (sum / statistics.sample_count().max(1) as f64) as f32
+            });
+            (min, max)
+        }
+        Method::Percentile => {
+            let spare = total(&bins) * (1.0 - f64::from(percentile) / 100.0)
+                / if limits.0 < 0.0 && limits.1 > 0.0 { 2.0 } else { 1.0 };
+            (past(bins.iter(), spare).min(0.0), past(bins.iter().rev(), spare).max(0.0))
+        }
+        Method::Mse => search(limits, |range| squared_error(&bins, range, step(range))),
+        Method::Entropy => search(limits, |range| divergence(&bins, range, step(range))),
+        _ => limits,
+    }
+}
+
+/// The range of the values, less what only a few outlying samples reach.
+pub(super) fn without_outliers(statistics: &Statistics) -> Range {
+    let ((min, max), [lows, highs]) = (statistics.range(), statistics.sample_extremes());
+    let spare = (statistics.sample_count() as f64 / 100.0).max(1.0);
+    let usual = (past(lows.iter(), spare), past(highs.iter().rev(), spare));
+    let reach = usual.1.max(-usual.0);
+    if statistics.sample_count() < 3 || reach == 0.0 || max.max(-min) <= reach * OUTLIER_REACH {
+        return (min, max);
+    }
+    (min.max(2.0 * usual.0), max.min(2.0 * usual.1))
+}
+
+fn total(bins: &[(f32, u64)]) -> f64 {
+    bins.iter().map(|bin| bin.1 as f64).sum()
+}
+
+/// The first value after `spare` have been passed over.
+fn past<'a>(mut bins: impl Iterator<Item = &'a (f32, u64)>, mut spare: f64) -> f32 {
+    let found = bins.find(|bin| {
+        spare -= bin.1 as f64;
+        spare < 0.0
+    });
+    found.map_or(0.0, |bin| bin.0)
+}
+
+/// Shrinks each end in turn, twice over, while that lowers the cost.
+fn search(limits: Range, cost: impl Fn(Range) -> f64) -> Range {
+    let mut best = (limits, cost(limits));
+    for moves_max in [true, false, true, false] {
+        let (min, max) = best.0;
+        for share in std::iter::successors(Some(1.0f32), |share| Some(share * 0.97)).take(120) {
+            let range = if moves_max { (min, limits.1 * share) } else { (limits.0 * share, max) };
+            if range != best.0 && range.0 < range.1 {
+                let own = cost(range);
+                best = if own < best.1 { (range, own) } else { best };
+            }
+        }
+    }
+    best.0
+}
+
+pub(super) fn squared_error(bins: &[(f32, u64)], (min, max): Range, step: f64) -> f64 {
+    let error = |x: f32| {
+        let clipped = f64::from(x - x.max(min).min(max));
+        // A value well within the first step rounds to zero, and loses only itself.
+        (step * step / 12.0).min(f64::from(x) * f64::from(x)) + CLIPPING_WEIGHT * clipped * clipped
+    };
+    bins.iter().map(|&(x, count)| error(x) * count as f64).sum()
+}
+
+/// The Kullback–Leibler divergence from the clipped values to their rounded form, on cells of a quarter step.
+fn divergence(bins: &[(f32, u64)], (min, max): Range, step: f64) -> f64 {
+    const SPLIT: usize = 4;
+    let position = |x: f64| (x - f64::from(min)) / step * SPLIT as f64;
+    let cells = (position(max.into()).ceil() as usize).clamp(1, 1 << 12).next_multiple_of(SPLIT);
+    let (mut inside, mut clipped) = (vec![0.0; cells], [0.0; 2]);
+    // Zero is on every grid, so its count says nothing about the range.
+    for &(x, count) in bins.iter().filter(|bin| bin.0 != 0.0) {
+        let width = f64::from(x.abs()) / 32.0;
+        let [first, last] = [-0.5, 0.5].map(|side| (position(f64::from(x) + side * width) as usize).min(cells - 1));
+        match (x < min, x > max) {
+            (false, false) => {
+                inside[first..=last].iter_mut().for_each(|cell| *cell += count as f64 / (last - first + 1) as f64)
+            }
+            (_, is_above) => clipped[usize::from(is_above)] += count as f64,
+        }
+    }
+    let (kept, mut real) = (inside.iter().sum::<f64>().max(1.0), inside.clone());
+    real[0] += clipped[0];
+    real[cells - 1] += clipped[1];
+    let all = kept + clipped[0] + clipped[1];
+    let level = |(real, inside): (&[f64], &[f64])| -> f64 {
+        let filled = real.iter().filter(|&&count| count > 0.0);
+        let rounded = inside.iter().sum::<f64>().max(0.5) / filled.clone().count().max(1) as f64;
+        filled.map(|&count| count / all * ((count / all) / (rounded / kept)).ln()).sum()
+    };
+    real.chunks(SPLIT).zip(inside.chunks(SPLIT)).map(level).sum()
+}

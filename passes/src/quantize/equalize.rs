@@ -1,0 +1,331 @@
+//! Equalizing channels across layers, so that a per-tensor grid does not lose the small ones.
+
+use std::collections::HashMap;
+
+use indexmap::IndexMap;
+use petgraph::unionfind::UnionFind;
+use qcc_ir::ops::{Conv, MatMul};
+use qcc_ir::{Clamp, ElemType, Graph, NodeId, Tensor, Use, Value};
+
+use super::calibration::{Sampler, watch};
+use super::placement::Placement;
+use super::{Config, flow};
+use crate::{Context, Pass, PassError};
+
+/// Only each channel's rough size is needed. Calibration then sets the ranges from every sample.
+const SAMPLES: usize = 16;
+/// How much of the weights' rounding noise is left once errors are compensated.
+const WEIGHT_NOISE_LEFT: f64 = 0.5;
+/// A channel scaled up under an upper bound keeps this much room below it.
+const HEADROOM: f32 = 1.5;
+
+/// Scales each small channel up in the layers that write it, and down in those that read it.
+///
+/// The float results do not change. The factors balance the activations' rounding noise against the weights'.
+pub struct Equalize<'a> {
+    config: &'a Config,
+    sampler: &'a dyn Sampler,
+}
+
+impl<'a> Equalize<'a> {
+    /// The pass, which measures the channels on a few of the samples.
+    pub fn new(config: &'a Config, sampler: &'a dyn Sampler) -> Self {
+        Self { config, sampler }
+    }
+}
+
+impl Pass for Equalize<'_> {
+    fn name(&self) -> &str {
+        "equalize"
+    }
+
+    fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {
+        graph.remove_dead();
+        let streams = streams(graph, self.config);
+        if streams.is_empty() {
+            return Ok(());
+        }
+        let watched: Vec<_> = streams.iter().flat_map(|stream| stream.values.iter().copied()).collect();
+        let mut seen: HashMap<_, Vec<Sizes>> = HashMap::new();
+        let digest = |_, tensors: &[Tensor]| tensors.iter().map(Sizes::of).collect::<Vec<_>>();
+        watch(
+            self.sampler,
+            "equalizing",
+            graph.clone(),
+            &watched,
+            SAMPLES.min(self.sampler.count()),
+            digest,
+            |sizes| {
+                watched.iter().zip(sizes).for_each(|(&value, sizes)| seen.entry(value).or_default().push(sizes));
+            },
+        )?;
+        let mut sizes: HashMap<_, _> =
+            seen.into_iter().map(|(value, samples)| (value, Sizes::merged(samples))).collect();
+        for writer in streams.iter().flat_map(|stream| &stream.writers) {
+            sizes.entry(writer.value()).and_modify(|sizes| sizes.raise_rare(&Weights::of(graph, *writer)));
+        }
+        for stream in &streams {
+            let Some((factors, gain)) = stream.factors(graph, &sizes, self.config) else { continue };
+            let largest = factors.iter().copied().fold(1.0, f32::max);
+            context.applied(
+                graph[stream.writers[0]].name(),
+                format!("its channels are scaled by up to {largest:.1}, for about {gain:.1} dB"),
+            );
+            stream.apply(graph, &factors);
+        }
+        Ok(())
+    }
+}
+
+/// Each channel's largest size and variance.
+#[derive(Clone)]
+struct Sizes {
+    peaks: Vec<f32>,
+    variances: Vec<f32>,
+}
+
+fn largest(values: &[f32]) -> f32 {
+    values.iter().copied().fold(0.0, f32::max)
+}
+
+fn median(mut values: Vec<f32>) -> f32 {
+    values.sort_by(f32::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(0.0)
+}
+
+impl Sizes {
+    fn of(tensor: &Tensor) -> Self {
+        let (values, channels) = (tensor.to_f32(), tensor.shape().last().map_or(1, |&channels| channels.max(1)));
+        let [mut peaks, mut sums, mut squares] = [(); 3].map(|()| vec![0.0f32; channels]);
+        for row in values.chunks(channels) {
+            for (((peak, sum), square), &x) in peaks.iter_mut().zip(&mut sums).zip(&mut squares).zip(row) {
+                (*peak, *sum, *square) = (if x.abs() > *peak { x.abs() } else { *peak }, *sum + x, *square + x * x);
+            }
+        }
+        let count = (values.len() / channels).max(1) as f32;
+        // One sample may have a single row, so part of the mean stands in for what differs between samples.
+        let variances =
+            sums.iter().zip(squares).map(|(sum, square)| square / count - 0.75 * (sum / count).powi(2)).collect();
+        Self { peaks, variances }
+    }
+
+    /// The sizes over all the samples that are not outliers.
+    fn merged(mut samples: Vec<Self>) -> Self {
+        let usual = median(samples.iter().map(|sample| largest(&sample.peaks)).collect());
+        samples.retain(|sample| largest(&sample.peaks) <= 8.0 * usual || largest(&sample.peaks) == usual);
+        let channels = 0..samples.first().map_or(0, |sample| sample.peaks.len());
+        let peaks =
+            channels.clone().map(|c| samples.iter().map(|sample| sample.peaks[c]).fold(0.0, f32::max)).collect();
+        let variances = channels
+            .map(|c| samples.iter().map(|sample| sample.variances[c]).sum::<f32>() / samples.len() as f32)
+            .collect();
+        Self { peaks, variances }
+    }
+
+    /// A channel that seldom fires looks smaller than it can be, so none counts as much smaller than its weights suggest.
+    fn raise_rare(&mut self, writer: &Weights) {
+        let mut norms = vec![0.0f32; self.peaks.len()];
+        writer.for_each(|row, _, w| norms[row] += w * w);
+        norms.iter_mut().for_each(|norm| *norm = norm.sqrt());
+        let usual = median(
+            self.peaks.iter().zip(&norms).filter(|pair| *pair.1 > 0.0).map(|(peak, norm)| peak / norm).collect(),
+        );
+        // A depthwise layer's channels differ as its input's do, which its weights do not show.
+        let share = if writer.depth == 1 { 0.0 } else { 0.4 };
+        let top = largest(&self.peaks);
+        for (peak, norm) in self.peaks.iter_mut().zip(norms) {
+            *peak = if *peak > 0.0 { peak.max(share * usual * norm).min(top) } else { top };
+        }
+    }
+}
+
+/// A convolution's or matrix product's constant weights, by output channel and input channel.
+struct Weights {
+    tensor: Tensor,
+    rows: usize,
+    depth: usize,
+    groups: usize,
+    rows_last: bool,
+}
+
+impl Weights {
+    fn is_layer(graph: &Graph, id: NodeId) -> bool {
+        let is_constant = |value: Value| {
+            graph.constant(value).is_some_and(|tensor| *tensor.elem() == ElemType::F32 && !tensor.is_empty())
+        };
+        let is_matrix = graph[id].is::<MatMul>() && graph[id].operand(1).is_some_and(|b| graph.ty(b).rank() == 2);
+        (graph[id].is::<Conv>() || is_matrix) && graph[id].present_operands().skip(1).all(is_constant)
+    }
+
+    fn of(graph: &Graph, id: NodeId) -> Self {
+        let tensor = graph[id]
+            .operand(1)
+            .and_then(|weights| graph.constant(weights))
+            .expect("a layer has constant weights")
+            .clone();
+        let rows_last = graph[id].op_as::<MatMul>().is_some_and(|matmul| !matmul.transpose_b);
+        let (first, last) = (tensor.shape()[0], tensor.shape()[tensor.rank() - 1]);
+        let (rows, depth) = if rows_last { (last, first) } else { (first, last) };
+        Self { tensor, rows, depth, groups: graph[id].op_as::<Conv>().map_or(1, |conv| conv.groups), rows_last }
+    }
+
+    /// Calls `visit(output channel, input channel, weight)` in the order of storage.
+    fn for_each(&self, visit: impl FnMut(usize, usize, f32)) {
+        self.for_each_of_rows(1, visit);
+    }
+
+    /// The same for one output channel in `step`.
+    fn for_each_of_rows(&self, step: usize, mut visit: impl FnMut(usize, usize, f32)) {
+        let values = self.tensor.to_f32();
+        if self.rows_last {
+            for (channel, run) in values.chunks(self.rows).enumerate() {
+                run.iter().enumerate().step_by(step).for_each(|(row, &w)| visit(row, channel, w));
+            }
+            return;
+        }
+        for (row, taps) in values.chunks(values.len() / self.rows).enumerate().step_by(step) {
+            let first = row / (self.rows / self.groups) * self.depth;
+            taps.chunks(self.depth)
+                .for_each(|run| run.iter().enumerate().for_each(|(channel, &w)| visit(row, first + channel, w)));
+        }
+    }
+
+    /// The noise in the results, relative to their size, once the data's channels are scaled by `factors`.
+    fn relative_noise(&self, data: &Sizes, factors: &[f32], weight_levels: f64) -> f64 {
+        let step =
+            f64::from(data.peaks.iter().zip(factors).map(|(peak, factor)| peak * factor).fold(0.0, f32::max)) / 255.0;
+        let mut rows = vec![[0.0f32; 4]; self.rows];
+        self.for_each_of_rows(if self.groups == 1 { self.rows.div_ceil(32) } else { 1 }, |row, channel, w| {
+            let ([signal, energy, peak, spread], scaled) = (&mut rows[row], w / factors[channel]);
+            *signal += w * w * data.variances[channel];
+            *energy += scaled * scaled;
+            *peak = peak.max(scaled.abs());
+            *spread += data.variances[channel] * factors[channel] * factors[channel];
+        });
+        rows.retain(|row| row[0] > 0.0);
+        let floor = 0.01 * f64::from(median(rows.iter().map(|row| row[0]).collect()));
+        let relative = |row: &[f32; 4]| {
+            let [signal, energy, peak, spread] = row.map(f64::from);
+            (step * step * energy + WEIGHT_NOISE_LEFT * (peak / weight_levels).powi(2) * spread) / (signal + floor)
+        };
+        rows.iter().map(relative).sum::<f64>() / rows.len().max(1) as f64
+    }
+}
+
+/// Values whose channels must be scaled together, such as all those along a chain of residual adds.
+#[derive(Default)]
+struct Stream {
+    values: Vec<Value>,
+    writers: Vec<NodeId>,
+    readers: Vec<NodeId>,
+}
+
+/// The streams that only layers write and read.
+fn streams(graph: &Graph, config: &Config) -> Vec<Stream> {
+    let (order, placement) = (graph.live_order(), Placement::of(graph, config));
+    let index: HashMap<_, _> = order.iter().enumerate().map(|(index, &id)| (id, index)).collect();
+    let channels = |value: Value| graph.ty(value).shape.last().and_then(qcc_ir::Dim::fixed);
+    let scales_freely = |id: NodeId| {
+        let clamp = graph[id].op().fused_clamp().unwrap_or(Clamp::NONE);
+        [0.0, f32::NEG_INFINITY].contains(&clamp.min) && clamp.max > 0.0 && config.settings(graph, id).range.is_none()
+    };
+    let passes_on = |id: NodeId| {
+        let mut operands = flow::gridded_operands(graph, id).map(|operand| operand.1);
+        graph[id].op().keeps_channel_scales(graph[id].operand(0).map_or(0, |x| graph.ty(x).rank()))
+            && scales_freely(id)
+            && operands.all(|x| channels(x).is_some() && channels(x) == channels(id.value()))
+    };
+    let is_layer = |id: NodeId| Weights::is_layer(graph, id) && placement.integer.contains(&id);
+    let mut sets = UnionFind::new(order.len());
+    for &id in order.iter().filter(|&&id| passes_on(id)) {
+        for (_, operand) in flow::gridded_operands(graph, id) {
+            sets.union(index[&id], index[&operand.node()]);
+        }
+    }
+    let mut streams: IndexMap<usize, Option<Stream>> = IndexMap::new();
+    for &id in &order {
+        let entry = streams.entry(sets.find(index[&id])).or_insert_with(|| Some(Stream::default()));
+        let Some(stream) = entry else { continue };
+        let per_channel = config.rules.per_channel_weights && config.settings(graph, id).per_channel != Some(false);
+        let writes = is_layer(id) && scales_freely(id) && per_channel;
+        let mut is_closed = writes || passes_on(id);
+        stream.values.push(id.value());
+        stream.writers.extend(writes.then_some(id));
+        for place in graph.uses(id.value()) {
+            match place {
+                Use::Operand(reader, 0) if is_layer(reader) => stream.readers.push(reader),
+                Use::Operand(reader, _) if passes_on(reader) || graph[reader].is::<qcc_ir::ops::ShapeOf>() => {}
+                _ => is_closed = false,
+            }
+        }
+        entry.take_if(|_| !is_closed);
+    }
+    let mut streams: Vec<_> = streams
+        .into_values()
+        .flatten()
+        .filter(|stream| !stream.writers.is_empty() && !stream.readers.is_empty())
+        .collect();
+    streams.iter_mut().for_each(|stream| stream.readers.sort_by_key(|reader| index[reader]));
+    streams
+}
+
+impl Stream {
+    /// The factor for each channel, none below 1, and the gain in dB; or nothing if the gain is slight.
+    fn factors(&self, graph: &Graph, sizes: &HashMap<Value, Sizes>, config: &Config) -> Option<(Vec<f32>, f64)> {
+        let channels = sizes.get(&self.values[0])?.peaks.len();
+        // How full each channel is in the tensor that it fills most, and how far it may grow under upper bounds.
+        let (mut fill, mut room) = (vec![0.0f32; channels], vec![f32::INFINITY; channels]);
+        for value in &self.values {
+            let (peaks, bound) =
+                (&sizes[value].peaks, graph[value.node()].op().fused_clamp().unwrap_or(Clamp::NONE).max);
+            let top = largest(peaks).max(f32::MIN_POSITIVE);
+            for ((fill, room), peak) in fill.iter_mut().zip(&mut room).zip(peaks) {
+                (*fill, *room) = (fill.max(peak / top), room.min(bound / (HEADROOM * peak)));
+            }
+        }
+        let readers: Vec<_> = self
+            .readers
+            .iter()
+            .filter_map(|&id| {
+                let bits = config.weight_storage(&config.settings(graph, id)).ok()?.0.bits();
+                Some((Weights::of(graph, id), sizes.get(&graph[id].operand(0)?)?, f64::from(1u32 << (bits - 1))))
+            })
+            .collect();
+        let candidate = |power: f32| {
+            let factors: Vec<_> =
+                fill.iter().zip(&room).map(|(fill, room)| fill.max(1e-4).powf(-power).min(*room).max(1.0)).collect();
+            let noise: f64 =
+                readers.iter().map(|(weights, data, levels)| weights.relative_noise(data, &factors, *levels)).sum();
+            (factors, noise)
+        };
+        let (factors, noise) = [0.25, 0.5, 0.7, 0.85].map(candidate).into_iter().min_by(|a, b| a.1.total_cmp(&b.1))?;
+        let gain = 10.0 * (candidate(0.0).1 / noise).log10();
+        (gain > 0.2 && gain.is_finite()).then_some((factors, gain))
+    }
+
+    fn apply(&self, graph: &mut Graph, factors: &[f32]) {
+        for &writer in &self.writers {
+            rescale(graph, writer, |row, _| factors[row]);
+            if let Some(bias) = graph[writer].operand(2).and_then(|bias| graph.constant(bias)) {
+                let scaled = bias.to_f32().iter().zip(factors).map(|(bias, factor)| bias * factor).collect();
+                set_constant(graph, writer, 2, Tensor::vector::<f32>(scaled));
+            }
+        }
+        let inverses: Vec<_> = factors.iter().map(|factor| 1.0 / factor).collect();
+        self.readers.iter().for_each(|&reader| rescale(graph, reader, |_, channel| inverses[channel]));
+    }
+}
+
+fn rescale(graph: &mut Graph, layer: NodeId, factor: impl Fn(usize, usize) -> f32) {
+    let weights = Weights::of(graph, layer);
+    let mut scaled = Vec::with_capacity(weights.tensor.len());
+    weights.for_each(|row, channel, w| scaled.push(w * factor(row, channel)));
+    set_constant(graph, layer, 1, Tensor::from_vec(weights.tensor.shape(), scaled));
+}
+
+fn set_constant(graph: &mut Graph, layer: NodeId, slot: usize, tensor: Tensor) {
+    let Some(old) = graph[layer].operand(slot) else { return };
+    let new = flow::add_constant_like(graph, old, tensor);
+    graph.set_use(Use::Operand(layer, slot), new);
+    graph.remove_if_unused(old.node());
+}

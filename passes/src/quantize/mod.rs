@@ -1,0 +1,29 @@
+//! The passes that take a float, simulated or integer graph to an integer one.
+//!
+//! In order: [`Raise`], [`Conform`], [`Equalize`], [`InsertFakeQuant`], [`observe`] and [`FreezeRanges`], [`Dedupe`],
+//! [`RoundWeights`], [`Lower`].
+
+mod calibration;
+mod config;
+mod conform;
+mod dedupe;
+mod edges;
+mod equalize;
+mod flow;
+mod insert;
+mod lower;
+mod placement;
+mod raise;
+mod weights;
+
+pub use calibration::{
+    Digest, FreezeRanges, MissingRanges, Observations, Profile, Quantizer, Sampler, Site, Statistics, observe,
+};
+pub use config::{Config, Io};
+pub use conform::Conform;
+pub use dedupe::Dedupe;
+pub use equalize::Equalize;
+pub use insert::InsertFakeQuant;
+pub use lower::Lower;
+pub use raise::Raise;
+pub use weights::RoundWeights;
