@@ -16,6 +16,8 @@ pub(super) struct Choice {
     pub kernel: &'static Kernel,
     /// The time for one row of one group.
     pub row_nanos: f32,
+    /// See [`Limit::extra_share`].
+    extra_share: f32,
     pub reordered: Option<Reordered>,
 }
 
@@ -43,12 +45,15 @@ pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeCla
         kernel.row_nanos(depth, columns) + extras + around
     };
     let cost = |choice: &Choice| match class {
-        SizeClass::FewRows => choice.row_nanos + (depth * columns * choice.kernel.weight_size) as f32 / MEMORY_RATE,
+        SizeClass::FewRows => {
+            let size = choice.kernel.weight_size as f32 + choice.extra_share;
+            choice.row_nanos + (depth * columns) as f32 * size / MEMORY_RATE
+        }
         _ => choice.row_nanos,
     };
     let as_they_are = exact.clone().map(|kernel| {
-        let share = kernel.limit.map_or(0.0, |limit| limit.extra_share(filter.weights, depth));
-        Choice { kernel, row_nanos: row_nanos(kernel, share), reordered: None }
+        let extra_share = kernel.limit.map_or(0.0, |limit| limit.extra_share(filter.weights, depth));
+        Choice { kernel, row_nanos: row_nanos(kernel, extra_share), extra_share, reordered: None }
     });
     let best = as_they_are.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("one kernel has no conditions");
 
@@ -61,9 +66,10 @@ pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeCla
     };
     let order = Order::new(isa, filter.weights, depth);
     let (weights, lacking) = order.weights(filter.weights, depth);
-    let row_nanos = reordered_nanos(kernel, Limit::Pairs.extra_share(&weights, depth.next_multiple_of(4)));
+    let extra_share = Limit::Pairs.extra_share(&weights, depth.next_multiple_of(4));
+    let row_nanos = reordered_nanos(kernel, extra_share);
     if row_nanos < best.row_nanos {
-        Choice { kernel, row_nanos, reordered: Some(Reordered { order, weights, lacking }) }
+        Choice { kernel, row_nanos, extra_share, reordered: Some(Reordered { order, weights, lacking }) }
     } else {
         best
     }

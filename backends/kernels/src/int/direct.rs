@@ -46,7 +46,7 @@ struct Wide {
 impl Direct {
     /// `narrow` says that every result fits an `i32`.
     pub fn new(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeClass, narrow: bool) -> Option<Self> {
-        let Choice { kernel, row_nanos, reordered } = choose(isa, filter, codes, class, narrow);
+        let Choice { kernel, row_nanos, reordered, .. } = choose(isa, filter, codes, class, narrow);
         let (order, weights, lacking) = match reordered {
             Some(Reordered { order, weights, lacking }) => (Some(order), Cow::Owned(weights), lacking),
             None => (None, Cow::Borrowed(filter.weights), vec![0; filter.outputs]),
@@ -153,9 +153,7 @@ impl Direct {
                         unsafe { sink.write_wide(&place, totals) };
                         continue;
                     }
-                    for (index, panel) in block.panels.clone().enumerate() {
-                        self.panels.multiply(panel, &x, &mut sums[index * kernel.width()..], stride);
-                    }
+                    self.panels.multiply(block.panels.clone(), &x, sums, stride);
                     // SAFETY: the caller owns this block.
                     unsafe { sink.write(place, sums) };
                 }
@@ -177,15 +175,7 @@ impl Direct {
             row[..block.outputs.len()].copy_from_slice(&wide.starts[block.outputs.clone()]);
         }
         for part in runs(0..self.panels.depth(), wide.part) {
-            for (index, panel) in block.panels.clone().enumerate() {
-                self.panels.multiply_part(
-                    panel,
-                    part.clone(),
-                    x,
-                    &mut sums[index * self.panels.kernel().width()..],
-                    stride,
-                );
-            }
+            self.panels.multiply_part(block.panels.clone(), part, x, sums, stride);
             for (total, &sum) in totals.iter_mut().zip(&*sums) {
                 *total = total.wrapping_add(sum.into());
             }

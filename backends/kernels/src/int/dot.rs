@@ -19,6 +19,7 @@ use crate::Isa;
 /// How a kernel wants its activations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Form {
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     UnsignedBytes,
     #[cfg_attr(not(target_arch = "aarch64"), allow(dead_code))]
     SignedBytes,
@@ -144,9 +145,9 @@ unsafe fn panel<D: Dot, const R: usize>(job: &Job<'_>) {
 
 #[inline(always)]
 unsafe fn tiles<D: Dot, const R: usize, const V: usize>(job: &Job<'_>) {
-    // The next panel arrives evenly while this one is used.
-    let by = ((V * D::WEIGHT_BYTES) as u32).div_ceil((job.rows / R).max(1) as u32);
-    let mut at = Cursor { row: 0, x: job.x, sums: job.sums, ahead: Ahead { at: job.ahead, by: by as usize } };
+    // The next panel arrives while this one is used. Going somewhat past its end is cheaper than a division.
+    let by = ((V * D::WEIGHT_BYTES) >> (job.rows / R).max(1).ilog2()).max(1);
+    let mut at = Cursor { row: 0, x: job.x, sums: job.sums, ahead: Ahead { at: job.ahead, by } };
     // SAFETY: the caller vouches for the job.
     unsafe {
         tiles_of::<D, R, V>(job, &mut at);

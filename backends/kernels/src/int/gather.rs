@@ -52,6 +52,11 @@ impl Gather {
         one_to_one && window.stride == [1, 1] && self.channels == self.depth && self.channels == self.group_channels
     }
 
+    /// Whether the taps of a line are one run of the input.
+    fn taps_adjoin(&self, window: &Window) -> bool {
+        window.dilation[1] == 1 && self.channels == self.group_channels
+    }
+
     /// Whether [`Self::rows`] gives the input itself.
     pub fn is_free(&self, window: &Window) -> bool {
         self.is_matrix(window) && self.flip == 0 && self.form.size() == 1 && self.order.is_none()
@@ -104,12 +109,18 @@ fn gather<S: Simd>(
     out: &mut [u8],
 ) {
     let (flip, zero, stride) = (gather.flip, gather.zero, gather.stride(window) / gather.form.size());
+    // Stores that are not aligned cost more the wider they are.
+    let taps_in_a_copy = if gather.taps_adjoin(window) { window.kernel[1] } else { 1 };
+    let short = taps_in_a_copy * gather.group_channels <= 16 && !gather.is_matrix(window);
+    let (byte_flip, byte_zero, zero) = (flip as u8, zero as u8, zero as u16);
     match (gather.code_size, gather.form) {
-        (1, Form::Words) => Copier::<u8, u16, 16> { x, out: cast_slice_mut(out), stride, flip, zero: zero as u16 }
+        (1, Form::Words) => Copier::<u8, u16, 16> { x, out: cast_slice_mut(out), stride, flip, zero }
             .gather(gather, window, pixels, group),
-        (1, _) => Copier::<u8, u8, 32> { x, out, stride, flip: flip as u8, zero: zero as u8 }
+        (1, _) if short => Copier::<u8, u8, 16> { x, out, stride, flip: byte_flip, zero: byte_zero }
             .gather(gather, window, pixels, group),
-        _ => Copier::<u16, u16, 16> { x: cast_slice(x), out: cast_slice_mut(out), stride, flip, zero: zero as u16 }
+        (1, _) => Copier::<u8, u8, 32> { x, out, stride, flip: byte_flip, zero: byte_zero }
+            .gather(gather, window, pixels, group),
+        _ => Copier::<u16, u16, 16> { x: cast_slice(x), out: cast_slice_mut(out), stride, flip, zero }
             .gather(gather, window, pixels, group),
     }
 }
@@ -160,8 +171,8 @@ impl<A: Pod, B: Pod + From<A> + std::ops::BitXor<Output = B>, const N: usize> Co
     ) {
         let ([image, top, left], channels, count) = (place, gather.group_channels, rows.len());
         let line_len = window.kernel[1] * channels;
-        let adjoining = window.dilation[1] == 1 && channels == gather.channels;
-        let (copies, len) = if adjoining { (1, taps.len() * channels) } else { (taps.len(), channels) };
+        let (copies, len) =
+            if gather.taps_adjoin(window) { (1, taps.len() * channels) } else { (taps.len(), channels) };
         let first = rows.start * self.stride;
         let mut done = first;
         if !taps.is_empty() {
@@ -177,22 +188,28 @@ impl<A: Pod, B: Pod + From<A> + std::ops::BitXor<Output = B>, const N: usize> Co
                 }
             }
         }
-        self.fill(done..first + gather.depth, count);
+        // The padding of a row meets weights of zero, so any byte will do there. Any word might overflow.
+        let end = if gather.form == Form::Words { gather.depth } else { window.kernel[0] * line_len };
+        self.fill(done..first + end, count);
     }
 
     /// Writes the zero point to `range`, and likewise in the next `count - 1` rows.
     #[inline(always)]
     fn fill(&mut self, range: Range<usize>, count: usize) {
-        for at in range.step_by(N) {
+        let mut at = range.start;
+        while at < range.end {
+            let rows = &mut self.out[at..][..(count - 1) * self.stride + N];
             for row in 0..count {
-                *self.out[at + row * self.stride..].first_chunk_mut().expect("slack") = [self.zero; N];
+                // SAFETY: `rows` has `N` elements in the last row.
+                unsafe { rows.as_mut_ptr().add(row * self.stride).cast::<[B; N]>().write([self.zero; N]) };
             }
+            at += N;
         }
     }
 
     /// Copies `len` elements to each of `count` rows, from places that are `step` apart.
     #[inline(always)]
-    fn copy(&mut self, mut from: usize, step: usize, mut to: usize, len: usize, count: usize) {
+    fn copy(&mut self, from: usize, step: usize, to: usize, len: usize, count: usize) {
         let (reach, stride, flip) = (len.next_multiple_of(N), self.stride, self.flip);
         assert!(to + (count - 1) * stride + reach <= self.out.len());
         // Near the end of the input there is nothing to overshoot into.
@@ -201,27 +218,41 @@ impl<A: Pod, B: Pod + From<A> + std::ops::BitXor<Output = B>, const N: usize> Co
             whole -= 1;
         }
         let (x, out) = (self.x.as_ptr(), self.out.as_mut_ptr());
-        for _ in 0..whole {
-            let mut at = 0;
-            loop {
-                // SAFETY: both the assertion and `whole` allow for `reach` elements.
-                unsafe {
-                    let (codes, mut values) = (x.add(from + at).cast::<[A; N]>().read(), [flip; N]);
-                    for (value, code) in values.iter_mut().zip(codes) {
-                        *value = B::from(code) ^ flip;
-                    }
-                    out.add(to + at).cast::<[B; N]>().write(values);
+        // SAFETY: both the assertion and `whole` allow for `reach` elements.
+        unsafe {
+            if reach == N {
+                for row in 0..whole {
+                    Self::copy_vector(x.add(from + row * step), out.add(to + row * stride), flip);
                 }
-                at += N;
-                if at >= len {
-                    break;
+            } else {
+                for row in 0..whole {
+                    let (x, out, mut at) = (x.add(from + row * step), out.add(to + row * stride), 0);
+                    // The compiler would unroll a counted loop, which is slow for a few vectors.
+                    loop {
+                        Self::copy_vector(x.add(at), out.add(at), flip);
+                        at += N;
+                        if at >= len {
+                            break;
+                        }
+                    }
                 }
             }
-            (from, to) = (from + step, to + stride);
         }
-        for _ in whole..count {
-            copy_exactly(&self.x[from..][..len], &mut self.out[to..][..len], flip);
-            (from, to) = (from + step, to + stride);
+        for row in whole..count {
+            copy_exactly(&self.x[from + row * step..][..len], &mut self.out[to + row * stride..][..len], flip);
+        }
+    }
+
+    /// Needs `N` elements at each pointer.
+    #[inline(always)]
+    unsafe fn copy_vector(from: *const A, to: *mut B, flip: B) {
+        // SAFETY: the caller vouches for the elements.
+        unsafe {
+            let (codes, mut values) = (from.cast::<[A; N]>().read(), [flip; N]);
+            for (value, code) in values.iter_mut().zip(codes) {
+                *value = B::from(code) ^ flip;
+            }
+            to.cast::<[B; N]>().write(values);
         }
     }
 }

@@ -8,6 +8,9 @@ use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use super::dot::{Job, Kernel};
 use super::limit::{Extra, pad_columns};
 
+/// The most columns in a panel of any kernel.
+const WIDEST: usize = 32;
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 struct Line([u8; 64]);
@@ -28,28 +31,30 @@ pub(super) struct Panels {
     kernel: &'static Kernel,
     /// The weights in a column, before padding.
     terms: usize,
+    depth: usize,
     lines: Vec<Line>,
     /// The bytes of `lines` that are in use.
     used: usize,
     panels: Vec<Panel>,
-    starts: Vec<i32>,
     extras: Vec<Extra>,
 }
 
 struct Panel {
+    /// What the sums start from.
+    start: [i32; WIDEST],
     offset: usize,
     /// The columns, padded to whole vectors.
     width: usize,
-    first_start: usize,
     extras: [Range<usize>; 2],
 }
 
 impl Panels {
     /// Makes room for `columns` columns of `terms` weights. The count includes each panel's padding to whole vectors.
     pub fn new(kernel: &'static Kernel, terms: usize, columns: usize) -> Self {
-        let bytes = terms.next_multiple_of(kernel.step) * columns * kernel.weight_size;
+        let depth = terms.next_multiple_of(kernel.step);
+        let bytes = depth * columns * kernel.weight_size;
         let lines = bytemuck::zeroed_vec(bytes.div_ceil(size_of::<Line>()));
-        Self { kernel, terms, lines, used: 0, panels: Vec::new(), starts: Vec::new(), extras: Vec::new() }
+        Self { kernel, terms, depth, lines, used: 0, panels: Vec::new(), extras: Vec::new() }
     }
 
     pub fn kernel(&self) -> &'static Kernel {
@@ -58,7 +63,7 @@ impl Panels {
 
     /// The elements of a row that the kernel reads.
     pub fn depth(&self) -> usize {
-        self.terms.next_multiple_of(self.kernel.step)
+        self.depth
     }
 
     pub fn len(&self) -> usize {
@@ -89,12 +94,10 @@ impl Panels {
             }
         }
 
-        let first_start = self.starts.len();
-        self.starts.extend(weights.chunks_exact(padded).enumerate().map(|(index, column)| match kernel.row_terms {
-            Some(_) => start(index).wrapping_sub(column_term(column)),
-            None => start(index),
-        }));
-        self.starts.resize(first_start + width, 0);
+        let mut starts = [0; WIDEST];
+        for (index, column) in weights.chunks_exact(padded).enumerate() {
+            starts[index] = start(index).wrapping_sub(if kernel.row_terms.is_some() { column_term(column) } else { 0 });
+        }
 
         let bytes = &mut cast_slice_mut::<_, u8>(&mut self.lines)[self.used..][..depth * width * kernel.weight_size];
         match (kernel.weight_size, kernel.group) {
@@ -104,13 +107,14 @@ impl Panels {
             (_, 1) => interleave::<_, 1>(&weights, padded, width, cast_slice_mut(bytes), |weight| weight),
             (_, _) => interleave::<_, 2>(&weights, padded, width, cast_slice_mut(bytes), |weight| weight),
         }
-        self.panels.push(Panel { offset: self.used, width, first_start, extras });
+        self.panels.push(Panel { start: starts, offset: self.used, width, extras });
         self.used += bytes.len();
     }
 
     /// Fills as much of `terms` as the kernel needs for `count` rows of `x`, which are `stride` bytes apart.
     ///
     /// Both must have room for a multiple of four rows, and `x` for a multiple of 16 words in the last.
+    #[inline(always)]
     pub fn row_terms<'a>(&self, x: &'a [u8], stride: usize, count: usize, terms: &'a mut [i32]) -> Rows<'a> {
         if let Some(row_terms) = self.kernel.row_terms {
             // SAFETY: this CPU can run the kernel, and the function checks its own bounds.
@@ -119,39 +123,54 @@ impl Panels {
         Rows { bytes: x, stride, count, terms }
     }
 
-    /// Writes the sums of `x` times panel `index`, padded to whole vectors, in rows that are `stride` apart.
-    #[inline]
-    pub fn multiply(&self, index: usize, x: &Rows<'_>, sums: &mut [i32], stride: usize) {
-        self.multiply_part(index, 0..self.depth(), x, sums, stride);
+    /// Writes the sums of `x` times `panels`, side by side, in rows that are `stride` apart.
+    #[inline(always)]
+    pub fn multiply(&self, panels: Range<usize>, x: &Rows<'_>, sums: &mut [i32], stride: usize) {
+        self.multiply_part(panels, 0..self.depth, x, sums, stride);
     }
 
     /// Like [`Self::multiply`], over whole steps of the depth. Only a kernel without conditions can take a part.
-    #[inline]
-    pub fn multiply_part(&self, index: usize, part: Range<usize>, x: &Rows<'_>, sums: &mut [i32], stride: usize) {
-        let (kernel, panel, depth) = (self.kernel, &self.panels[index], self.depth());
-        let last_row = x.count.checked_sub(1).expect("at least one row");
-        assert!(part.len() >= kernel.step && part.end <= depth && (part.start == 0 || self.extras.is_empty()));
+    #[inline(always)]
+    pub fn multiply_part(
+        &self,
+        panels: Range<usize>,
+        part: Range<usize>,
+        x: &Rows<'_>,
+        sums: &mut [i32],
+        stride: usize,
+    ) {
+        let (kernel, depth, last_row) = (self.kernel, self.depth, x.count.checked_sub(1).expect("at least one row"));
+        assert!(part.start <= part.end && part.end <= depth && (part.start == 0 || self.extras.is_empty()));
         assert!(last_row * x.stride + depth * kernel.form.size() <= x.bytes.len());
-        assert!(last_row * stride + panel.width <= sums.len());
-        assert!(kernel.row_terms.is_none() || x.count <= x.terms.len());
-        let step_bytes = panel.width * kernel.weight_size;
-        let weights = cast_slice::<_, u8>(&self.lines)[panel.offset + part.start * step_bytes..].as_ptr();
-        let job = Job {
+        assert!(last_row * stride + stride <= sums.len() && (kernel.row_terms.is_none() || x.count <= x.terms.len()));
+        let mut job = Job {
             x: x.bytes[part.start * kernel.form.size()..].as_ptr(),
             x_stride: x.stride,
             rows: x.count,
             steps: part.len() >> kernel.step.trailing_zeros(),
-            weights,
-            full: panel.width > kernel.lanes,
-            start: &self.starts[panel.first_start..][..panel.width],
+            weights: std::ptr::null(),
+            full: true,
+            start: &[],
             row_terms: x.terms,
-            extras: [&self.extras[panel.extras[0].clone()], &self.extras[panel.extras[1].clone()]],
+            extras: [&[], &[]],
             sums: sums.as_mut_ptr(),
             sums_stride: stride,
-            ahead: weights.wrapping_add(depth * step_bytes),
+            ahead: std::ptr::null(),
         };
-        // SAFETY: this CPU can run the kernel, `push` wrote the panel for it, and the assertions cover the rest.
-        unsafe { (kernel.run)(&job) }
+        let mut room = stride;
+        for panel in &self.panels[panels] {
+            room = room.checked_sub(panel.width).expect("the panels fit a row of sums");
+            let step_bytes = panel.width * kernel.weight_size;
+            job.weights = self.lines.as_ptr().cast::<u8>().wrapping_add(panel.offset + part.start * step_bytes);
+            job.ahead = job.weights.wrapping_add(depth * step_bytes);
+            (job.full, job.start) = (panel.width > kernel.lanes, &panel.start);
+            if !self.extras.is_empty() {
+                job.extras = [&self.extras[panel.extras[0].clone()], &self.extras[panel.extras[1].clone()]];
+            }
+            // SAFETY: this CPU can run the kernel, `push` wrote the panel for it, and the assertions cover the rest.
+            unsafe { (kernel.run)(&job) };
+            job.sums = job.sums.wrapping_add(panel.width);
+        }
     }
 }
 

@@ -202,12 +202,10 @@ impl Task<'_> {
             for block in blocks.clone() {
                 let first = block * BLOCK_COLUMNS;
                 let width = BLOCK_COLUMNS.min(starts.len() - first);
-                let mut panel = first / kernel.width() * POINTS;
+                let (mut panel, count) = (first / kernel.width() * POINTS, width.div_ceil(kernel.width()));
                 for (rows, products) in rows.iter().zip(products.chunks_exact_mut(product_stride)) {
-                    for column in (0..width).step_by(kernel.width()) {
-                        panels.multiply(panel, rows, &mut products[column..], width);
-                        panel += 1;
-                    }
+                    panels.multiply(panel..panel + count, rows, products, width);
+                    panel += count;
                 }
                 let products = Points { values: &mut *products, row: width, stride: product_stride };
                 // SAFETY: the caller owns this block of these tiles.

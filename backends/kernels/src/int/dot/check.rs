@@ -20,7 +20,7 @@ pub(super) fn is_exact(kernel: &'static Kernel) -> bool {
         panels.push(&weights, |column| column as i32);
         let mut sums = vec![0; rows * columns];
         panels.multiply(
-            0,
+            0..1,
             &Rows { bytes, stride: DEPTH * kernel.form.size(), count: rows, terms: &[] },
             &mut sums,
             columns,
