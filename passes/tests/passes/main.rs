@@ -3,4 +3,5 @@
 mod cleanup;
 mod differentiate;
 mod manager;
+mod quantize;
 mod recognize;
