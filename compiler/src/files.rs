@@ -27,6 +27,16 @@ pub(crate) fn write_atomically_with(path: &Path, write: impl FnOnce(&mut BufWrit
     draft.publish().in_file(path)
 }
 
+/// Writes several files, none of which is replaced until all have been written.
+pub(crate) fn write_all_atomically(files: &[(PathBuf, &[u8])]) -> Result<()> {
+    let draft = |(path, bytes): &(PathBuf, &[u8])| {
+        let mut draft = Draft::create(path).in_file(path)?;
+        draft.out.write_all(bytes).and_then(|()| draft.out.flush()).in_file(path).map(|()| draft)
+    };
+    let drafts: Vec<_> = files.iter().map(draft).collect::<Result<_>>()?;
+    drafts.into_iter().zip(files).try_for_each(|(draft, (path, _))| draft.publish().in_file(path))
+}
+
 /// Fails now if `path` could not be written later, so that long work is not lost at its end.
 pub(crate) fn check_writable(path: &Path) -> Result<()> {
     Draft::create(path).map(drop).in_file(path)

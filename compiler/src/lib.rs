@@ -25,6 +25,7 @@ mod model;
 mod parallel;
 mod progress;
 mod quantize;
+mod report;
 mod session;
 mod text;
 
@@ -41,4 +42,5 @@ pub use qcc_ir as ir;
 pub use qcc_ir::{Graph, Tensor};
 pub use qcc_passes as passes;
 pub use quantize::{Profile, QuantizeOptions, Quantized, Repair, read_recipe, write_recipe};
+pub use report::Report;
 pub use session::{Latency, Runner, Session, SessionOptions, Step};

@@ -28,11 +28,9 @@ impl Columns {
 
 impl fmt::Display for Columns {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        /// One very long name must not push every other row out.
-        const WIDEST: usize = 60;
         let width = |column: usize| {
             let cells = self.rows.iter().filter_map(|row| row.get(column));
-            cells.map(|cell| cell.chars().count()).max().unwrap_or(0).min(WIDEST)
+            cells.map(|cell| cell.chars().count()).max().unwrap_or(0)
         };
         let widths: Vec<_> = (0..self.rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
         for row in &self.rows {
@@ -44,6 +42,16 @@ impl fmt::Display for Columns {
         }
         Ok(())
     }
+}
+
+/// `name` without its middle if it is too long for a table, as converters' names for fused nodes are.
+pub(crate) fn shortened(name: &str) -> String {
+    const END: usize = 24;
+    let letters: Vec<_> = name.chars().collect();
+    if letters.len() <= 2 * END + 1 {
+        return name.into();
+    }
+    letters[..END].iter().chain(&['…']).chain(&letters[letters.len() - END..]).collect()
 }
 
 /// `value` to three significant digits, or more if it has more before the point.

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::flags::{BackendFlags, ModelFlags, parse_seconds};
 use super::print;
 use crate::error::{Result, quoted};
-use crate::text::{Columns, significant};
+use crate::text::{Columns, shortened, significant};
 use crate::{Compiler, Latency, Machine, Step, read_inputs};
 
 #[derive(clap::Args)]
@@ -82,7 +82,7 @@ fn profile_text(steps: &[Step]) -> String {
     by_node.row(["node", "operator", "kernel", "ms", "share", "GMAC/s"]);
     let mut kernels = indexmap::IndexMap::<_, (usize, f64, u64)>::new();
     for step in steps {
-        by_node.row([&step.node, &step.op, &step.kernel].into_iter().chain(&figures(step.ms, step.macs)));
+        by_node.row([&shortened(&step.node), &step.op, &step.kernel].into_iter().chain(&figures(step.ms, step.macs)));
         let (count, ms, macs) = kernels.entry(&step.kernel).or_default();
         (*count, *ms, *macs) = (*count + 1, *ms + step.ms, *macs + step.macs);
     }

@@ -37,16 +37,16 @@ pub(super) struct TestFlags {
     /// Add this to each label: 1 for a model whose class 0 is the background
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true, help_heading = "Data")]
     label_offset: i32,
-    /// Fail if top-1 falls by more than this many points
+    /// The most that top-1 may fall by
     #[arg(long, value_name = "POINTS", allow_negative_numbers = true, value_parser = parse_points, help_heading = "Thresholds")]
     max_drop: Option<f64>,
-    /// Fail if an output's SQNR is below this
+    /// The lowest SQNR that an output may have
     #[arg(long, value_name = "DB", allow_negative_numbers = true, help_heading = "Thresholds")]
     min_sqnr: Option<f64>,
-    /// Fail if the median latency is above this
+    /// The longest that the median latency may be
     #[arg(long, value_name = "MS", help_heading = "Thresholds")]
     max_ms: Option<f64>,
-    /// Fail if the model is larger than this, as in 500000, 512KiB or 12MB
+    /// The largest that the model may be, as in 500000, 512KiB or 12MB
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Thresholds")]
     max_bytes: Option<u64>,
     #[command(flatten)]

@@ -8,12 +8,14 @@
 
 mod bench;
 mod calibrate;
+mod compile;
 mod eval;
 mod flags;
 mod inspect;
 mod opt;
 mod print;
 mod quantize;
+mod report;
 mod run;
 #[cfg(unix)]
 mod signals;
@@ -51,12 +53,16 @@ enum Command {
     Quantize(Box<quantize::Quantize>),
     /// Save the statistics of some samples, to merge and quantize with later
     Calibrate(calibrate::Calibrate),
+    /// Write one self-contained file, or a back end's source
+    Compile(compile::Compile),
     /// Run a model on one input or a data set
     Run(run::Run),
     /// Measure a model's latency
     Bench(bench::Bench),
     /// Measure quality, latency, memory and size, beside the float model
     Eval(eval::Eval),
+    /// Write one HTML page about a quantized model
+    Report(report::Report),
     /// Show what a model file holds
     Inspect(inspect::Inspect),
     /// Run named passes and print the IR
@@ -70,9 +76,11 @@ impl Command {
         match self {
             Self::Quantize(command) => command.run(compiler),
             Self::Calibrate(command) => command.run(compiler),
+            Self::Compile(command) => command.run(compiler),
             Self::Run(command) => command.run(compiler),
             Self::Bench(command) => command.run(compiler),
             Self::Eval(command) => command.run(compiler),
+            Self::Report(command) => command.run(compiler),
             Self::Inspect(command) => command.run(compiler),
             Self::Opt(command) => command.run(compiler),
             Self::Completions { shell } => {

@@ -4,7 +4,8 @@ use std::fmt;
 
 use super::{Accuracy, Evaluation, Measured, Quality};
 use crate::PortSummary;
-use crate::text::{Columns, byte_size, significant};
+use crate::error::listed;
+use crate::text::{Columns, byte_size, shortened, significant};
 
 /// How many of the worst classes and groups the text shows.
 const WORST: usize = 5;
@@ -36,7 +37,7 @@ impl Quality {
 
 impl Evaluation {
     /// What to call the other model and this one.
-    fn headings(&self) -> [String; 2] {
+    pub(crate) fn headings(&self) -> [String; 2] {
         let name = |measured: &Measured| {
             Some(std::path::Path::new(measured.summary.file.as_ref()?).file_name()?.display().to_string())
         };
@@ -97,7 +98,7 @@ impl Evaluation {
 fn float_note(model: &Measured) -> Option<String> {
     match &model.summary.float_ops[..] {
         [] => Some("integer-only".into()),
-        few @ ([_] | [_, _] | [_, _, _]) => Some(few.join(", ")),
+        few @ ([_] | [_, _] | [_, _, _]) => Some(listed(few.iter().map(|name| shortened(name)))),
         _ => Some("`qcc inspect --json` lists them".into()),
     }
 }
@@ -118,7 +119,7 @@ fn breakdown(title: &str, rows: &[Quality], limit: usize) -> Table {
         let (agreement, sqnr, largest) =
             (row.agreement.map(percent), row.sqnr_db.map(decibels), row.max_error.map(significant));
         let cells =
-            [Some(row.name.clone()), Some(row.samples.to_string()), top1, change, rmse, agreement, sqnr, largest];
+            [Some(shortened(&row.name)), Some(row.samples.to_string()), top1, change, rmse, agreement, sqnr, largest];
         cells.map(Option::unwrap_or_default).to_vec()
     };
     without_empty_columns(

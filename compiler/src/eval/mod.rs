@@ -8,6 +8,7 @@ mod options;
 mod scoring;
 mod tally;
 
+pub(crate) use display::decibels;
 pub use evaluation::{Accuracy, Evaluation, Measured, Quality};
 pub use options::{EvalOptions, Thresholds};
 use scoring::{Contender, Scoring, Totals};

@@ -31,6 +31,12 @@ pub struct Thresholds {
     pub max_bytes: Option<u64>,
 }
 
+impl Thresholds {
+    pub(crate) fn any(&self) -> bool {
+        self.max_drop.or(self.min_sqnr).or(self.max_ms).is_some() || self.max_bytes.is_some()
+    }
+}
+
 impl Default for EvalOptions {
     fn default() -> Self {
         let (session, thresholds, timing) = (SessionOptions::default(), Thresholds::default(), Duration::from_secs(1));

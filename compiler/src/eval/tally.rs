@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 
 /// Signal and noise between a model's values and a reference's.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Difference {
+pub(super) struct Difference {
     pub values: usize,
     signal: f64,
     noise: f64,

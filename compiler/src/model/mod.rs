@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use float_ops::float_nodes;
 pub use load_options::LoadOptions;
 use qcc_ir::{Graph, Registry, TensorType};
+pub(crate) use summary::weight_kind;
 pub use summary::{PortSummary, Summary};
 
 use crate::error::{Error, InFile, Result};

@@ -119,7 +119,7 @@ impl Summary {
         self.file_bytes.unwrap_or(self.weight_bytes)
     }
 
-    pub(crate) fn float_ops_text(&self) -> String {
+    fn float_ops_text(&self) -> String {
         match self.float_ops.len() {
             0 => "yes".into(),
             count if count == self.ops.values().sum::<usize>() || count > 20 => {
@@ -137,7 +137,7 @@ fn distinct_constants(graph: &Graph) -> impl Iterator<Item = &Tensor> {
     constants.filter(move |tensor| seen.insert(tensor.bytes().as_ptr_range()))
 }
 
-fn weight_kind(elem: &ElemType) -> String {
+pub(crate) fn weight_kind(elem: &ElemType) -> String {
     let Some(grid) = elem.grid() else { return elem.dtype().to_string() };
     let storage = grid.storage().to_string();
     let storage = storage.trim_end_matches('n');

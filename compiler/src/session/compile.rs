@@ -52,6 +52,11 @@ impl Compiled {
         self.inputs.len() == inputs.len() && self.inputs.iter().zip(inputs).all(fits)
     }
 
+    /// The first input whose value this program was made for.
+    pub fn first_bound_value(&self) -> Option<usize> {
+        self.inputs.iter().position(|(_, binding)| matches!(binding, Binding::Value(_)))
+    }
+
     pub fn memory_bytes(&self) -> u64 {
         let (graph, order) = (&self.graph, self.graph.live_order());
         let size =

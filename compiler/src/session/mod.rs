@@ -2,6 +2,7 @@
 
 mod compile;
 mod fallback;
+mod files;
 mod runner;
 mod timing;
 
@@ -10,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use compile::Compiled;
 use fallback::WithFallback;
-use qcc_backend::{Backend, EmittedFile};
+use qcc_backend::Backend;
 use qcc_cpu::Isa;
 use qcc_ir::Tensor;
 use runner::Active;
@@ -184,9 +185,9 @@ impl Session {
         self.inputs.iter().map(|input| example(input).map_err(|error| self.model.blame(error))).collect()
     }
 
-    /// The source files that the back end generates for inputs like these.
-    pub fn emit(&self, inputs: &[Tensor]) -> Result<Vec<EmittedFile>> {
-        Ok(self.compiled(&self.converted(inputs)?, self.threads)?.program.files())
+    /// The model after cleaning up.
+    pub(crate) fn model(&self) -> &Model {
+        &self.model
     }
 
     /// The bytes of the weights, and of the most tensors that are alive at once, for inputs like these.

@@ -60,6 +60,18 @@ fn only_conversions_at_the_two_ends_leave_a_model_integer_only() {
 }
 
 #[test]
+fn compile_writes_the_same_runnable_file_twice() {
+    let scratch = two_steps();
+    scratch.qcc("compile model.qir -o a.qcm --shape x=1x2");
+    scratch.qcc("compile model.qir -o b.qcm --shape x=1x2");
+    assert_eq!(fs::read(scratch.path("a.qcm")).unwrap(), fs::read(scratch.path("b.qcm")).unwrap());
+    scratch.qcc("run a.qcm --input x.npz -o out.npz");
+    assert_eq!(scratch.array("out.npz", "y").to_i64(), [2, 18]);
+    assert_mentions(&scratch.qcc("inspect a.qcm"), &["[1, 2]", env!("CARGO_PKG_VERSION")]);
+    scratch.refuses("compile model.qir --backend cpu --emit source", &["generates no source"]);
+}
+
+#[test]
 fn bench_times_the_model_and_its_nodes() {
     let found = two_steps().json("bench model.qir --seconds 0.01 --profile --backend reference");
     let [best, median] = ["min_ms", "median_ms"].map(|key| found[key].as_f64().unwrap());

@@ -64,7 +64,7 @@ fn another_runtime_s_outputs_are_scored() {
     scratch.qcc("run coarse.qir --data test.npz -o board.npz");
     assert_eq!(scratch.json(&format!("{EVAL} --outputs board.npz"))["outputs"], scratch.json(EVAL)["outputs"]);
     assert_mentions(&scratch.qcc("eval coarse.qir --data test.npz --outputs board.npz"), &["identical"]);
-    scratch.save_arrays("board.npz", [("y", Tensor::from_vec(&[4, 2], vec![0.0f32, 1.0].repeat(4)))]);
+    scratch.save_arrays("board.npz", [("y", Tensor::from_vec(&[4, 2], [0.0f32, 1.0].repeat(4)))]);
     assert_eq!(scratch.json(&format!("{EVAL} --outputs board.npz"))["outputs"][0]["top1"], 75.0);
     scratch.save_arrays("board.npz", [("y", Tensor::from_vec(&[3, 2], vec![0.0f32; 6]))]);
     scratch.refuses(&format!("{EVAL} --outputs board.npz"), &["3 samples", "has 4"]);

@@ -5,4 +5,5 @@ mod data;
 mod evaluation;
 mod images;
 mod random_graphs;
+mod report;
 mod support;

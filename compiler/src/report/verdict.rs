@@ -1,0 +1,74 @@
+//! The few sentences at the top of the page.
+
+use serde::Serialize;
+
+use crate::Evaluation;
+use crate::eval::decibels;
+
+/// A loss of top-1 up to this many points is what int8 usually costs.
+const USUAL_DROP: f64 = 1.0;
+/// Below this, an output's noise is a tenth of its signal or more.
+const LOW_SQNR_DB: f64 = 20.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Good,
+    Doubt,
+    Bad,
+}
+
+#[derive(Serialize)]
+pub(super) struct Verdict {
+    level: Level,
+    pub headline: &'static str,
+    findings: Vec<(Level, String)>,
+}
+
+impl Verdict {
+    pub fn on(evaluation: &Evaluation) -> Self {
+        let mut findings: Vec<_> = evaluation.missed.iter().map(|missed| (Level::Bad, missed.clone())).collect();
+        findings.extend(quality(evaluation));
+        findings.extend(costs(evaluation));
+        findings.push(match evaluation.model.summary.float_ops.len() {
+            0 => (Level::Good, "it is integer-only".into()),
+            count => (Level::Doubt, format!("{count} of its nodes compute in float")),
+        });
+        findings.extend(evaluation.warnings.iter().map(|warning| (Level::Doubt, warning.clone())));
+        let worst = findings.iter().map(|(level, _)| *level).max().unwrap_or(Level::Good);
+        let (level, headline) = match worst {
+            _ if !evaluation.missed.is_empty() => (Level::Bad, "It misses a threshold"),
+            Level::Bad if !evaluation.thresholds.any() => (worst, "It is measurably worse than the float model"),
+            Level::Good if evaluation.thresholds.any() => (worst, "It meets the thresholds"),
+            _ if evaluation.thresholds.any() => (Level::Doubt, "It meets the thresholds, with points to check"),
+            Level::Good => (worst, "It stays close to the float model"),
+            _ => (worst, "There are points to check"),
+        };
+        Self { level, headline, findings }
+    }
+}
+
+fn quality(evaluation: &Evaluation) -> Option<(Level, String)> {
+    let output = evaluation.main_output()?;
+    let Some(change) = output.top1_change else {
+        let (_, db) = evaluation.noisiest_output()?;
+        return Some((
+            if db >= LOW_SQNR_DB { Level::Good } else { Level::Doubt },
+            format!("the lowest SQNR of an output is: {}", decibels(db)),
+        ));
+    };
+    let is_certain = output.top1_change_interval.is_none_or(|[_, high]| high < 0.0);
+    let level = match (-change > USUAL_DROP, is_certain) {
+        (false, _) => Level::Good,
+        (true, false) => Level::Doubt,
+        (true, true) => Level::Bad,
+    };
+    Some((level, format!("top-1 changes by {}", output.change_text()?)))
+}
+
+fn costs(evaluation: &Evaluation) -> Option<(Level, String)> {
+    let (speed, float_size) = (evaluation.speed_up()?, evaluation.against.as_ref()?.summary.size_bytes());
+    let size = 100.0 * evaluation.model.summary.size_bytes() as f64 / float_size.max(1) as f64;
+    let level = if speed >= 1.0 && size <= 100.0 { Level::Good } else { Level::Doubt };
+    Some((level, format!("it runs at {speed:.2}x the speed, in {size:.0}% of the size")))
+}

@@ -1,0 +1,60 @@
+//! What a session can leave on disk.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::Session;
+use crate::error::{Error, ErrorKind, InFile, Result, quoted};
+use crate::files::write_all_atomically;
+
+impl Session {
+    /// Writes the model as it is after cleaning up, so that a later session starts sooner. Meant for a `.qcm` file.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let mut graph = self.model.graph().clone();
+        graph.metadata_mut().insert("compiled_by".into(), concat!("qcc ", env!("CARGO_PKG_VERSION")).into());
+        self.model.with_graph(graph).save(path)
+    }
+
+    /// Writes the source that the back end generates into `folder`, and returns the files' paths.
+    ///
+    /// The shapes must be fixed, except that a free batch becomes 1.
+    pub fn emit(&self, folder: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let folder = folder.as_ref();
+        if let Some(input) =
+            self.inputs.iter().find(|input| input.ty.shape.iter().skip(1).any(|dim| dim.fixed().is_none()))
+        {
+            let error = Error::options(format!(
+                "input {} is {}, and generated code needs fixed sizes",
+                quoted(&input.name),
+                input.ty.shape_text()
+            ));
+            return Err(self.model.blame(error.with_help("give them with `--shape`")));
+        }
+        let compiled = self.compiled(&self.example_inputs()?, self.threads)?;
+        if let Some(input) = compiled.first_bound_value() {
+            let cause = format!(
+                "the value of input {} decides a shape, and generated code needs fixed sizes",
+                quoted(&self.inputs[input].name)
+            );
+            return Err(self.model.blame(
+                Error::new(ErrorKind::Unsupported, cause).with_help("export the model with that input as a constant"),
+            ));
+        }
+        let (files, backend) = (compiled.program.files(), quoted(self.backend.name()));
+        if files.is_empty() {
+            return Err(Error::options(format!("the {backend} back end generates no source"))
+                .with_help("write a .qcm file with `-o`"));
+        }
+        if let Some(file) = files.iter().find(|file| Path::new(&file.name).file_name() != Some(file.name.as_ref())) {
+            return Err(Error::new(
+                ErrorKind::Run,
+                format!("the {backend} back end gave {}, which is not a plain file name", quoted(&file.name)),
+            ));
+        }
+        let files: Vec<_> = files.iter().map(|file| (folder.join(&file.name), &file.contents[..])).collect();
+        let is_new = !folder.exists();
+        fs::create_dir_all(folder).in_file(folder)?;
+        write_all_atomically(&files).inspect_err(|_| drop(is_new.then(|| fs::remove_dir(folder))))?;
+        Ok(files.into_iter().map(|(path, _)| path).collect())
+    }
+}
