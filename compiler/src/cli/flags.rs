@@ -57,7 +57,7 @@ pub(super) struct BackendFlags {
     cpu_fallback: bool,
     /// How many threads to use [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MAX_THREADS), help_heading = "Running")]
-    threads: Option<u16>,
+    pub threads: Option<u16>,
     /// The instruction set of the CPU's kernels
     #[arg(long, ignore_case = true, help_heading = "Running", value_parser = PossibleValuesParser::new(
         ["auto", "portable", "avx2", "avx-vnni", "avx512-vnni", "neon", "neon-dot"]
@@ -157,7 +157,7 @@ fn parse_shape(text: &str) -> Result<(String, Vec<Dim>), String> {
 }
 
 fn parse_size(text: &str) -> Result<[u32; 2], String> {
-    let (width, height) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
+    let (width, height) = text.split_once(['x', 'X', '×', ',']).unwrap_or((text, text));
     width
         .trim()
         .parse()

@@ -9,6 +9,7 @@
 mod bench;
 mod calibrate;
 mod compile;
+mod demo;
 mod eval;
 mod flags;
 mod inspect;
@@ -27,7 +28,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::{Compiler, Progress};
 
 const REFUSED: u8 = 1;
@@ -49,6 +50,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Quantize and evaluate a small built-in network
+    Demo(demo::Demo),
     /// Turn a model into an integer one
     Quantize(Box<quantize::Quantize>),
     /// Save the statistics of some samples, to merge and quantize with later
@@ -71,9 +74,19 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+impl Arguments {
+    fn run(self, compiler: Compiler) -> Result<()> {
+        match self.trace {
+            Some(path) => trace::record(&path, || self.command.run(compiler)),
+            None => self.command.run(compiler),
+        }
+    }
+}
+
 impl Command {
     fn run(self, compiler: Compiler) -> Result<()> {
         match self {
+            Self::Demo(command) => command.run(compiler),
             Self::Quantize(command) => command.run(compiler),
             Self::Calibrate(command) => command.run(compiler),
             Self::Compile(command) => command.run(compiler),
@@ -101,7 +114,23 @@ pub fn main(compiler: Compiler) -> ExitCode {
 ///
 /// It takes over the process's interrupt signals, to remove half-written files before the process ends.
 pub fn run(compiler: Compiler, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
-    let Arguments { command, trace, quiet } = match Arguments::try_parse_from(arguments.into_iter().map(Into::into)) {
+    exit_status(compiler, arguments.into_iter().map(Into::into).collect())
+}
+
+/// Runs a command for a caller that is not a terminal. Returns what it would have printed, and how it ended.
+///
+/// Progress and warnings go where `compiler` sends them, and signals are left alone.
+pub fn capture(compiler: Compiler, arguments: Vec<OsString>) -> (String, Result<()>) {
+    print::captured(|| {
+        let usage = |usage: clap::Error| Error::options(usage.to_string().trim_start_matches("error: ").trim_end());
+        let arguments = Arguments::try_parse_from(arguments).map_err(usage)?;
+        let compiler = if arguments.quiet { compiler.with_progress(Progress::default()) } else { compiler };
+        arguments.run(compiler)
+    })
+}
+
+fn exit_status(compiler: Compiler, arguments: Vec<OsString>) -> u8 {
+    let arguments = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => arguments,
         Err(usage) => {
             let _ = usage.print();
@@ -110,18 +139,10 @@ pub fn run(compiler: Compiler, arguments: impl IntoIterator<Item = impl Into<OsS
     };
     #[cfg(unix)]
     signals::install();
-    let compiler = if quiet { compiler } else { compiler.with_progress(Progress::terminal()) };
-    let outcome = match trace {
-        Some(path) => trace::record(&path, || command.run(compiler)),
-        None => command.run(compiler),
-    };
-    outcome.map_or_else(
-        |error| {
-            print::remark(format_args!("error: {error}"));
-            REFUSED
-        },
-        |()| 0,
-    )
+    let compiler = if arguments.quiet { compiler } else { compiler.with_progress(Progress::terminal()) };
+    let Err(error) = arguments.run(compiler) else { return 0 };
+    print::remark(format_args!("error: {error}"));
+    REFUSED
 }
 
 #[cfg(test)]

@@ -72,10 +72,6 @@ impl Dataset {
         Self::from_tables(batches.into_iter().map(|arrays| Table::new(columns(arrays))))
     }
 
-    pub(crate) fn embedded(npz: &'static [u8]) -> Result<Self> {
-        Ok(Self::from_tables([Table::new(numpy::open_embedded(npz)?.into_iter().map(Column::Stored).collect())]))
-    }
-
     fn from_tables(tables: impl IntoIterator<Item = Table>) -> Self {
         Self { source: Source::Tables(tables.into_iter().map(Arc::new).collect()), limit: usize::MAX }
     }

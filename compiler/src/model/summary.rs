@@ -165,7 +165,7 @@ impl fmt::Display for Summary {
         let kinds = self.weights.iter().map(|(kind, count)| format!("{count} of {kind}"));
         section("weights", std::iter::once(total).chain(kinds).collect());
         let entry = |(key, value): (&String, &String)| match value.lines().count() {
-            lines @ 13.. => vec![format!("{key}: {lines} lines, which `--json` shows")],
+            lines @ 41.. => vec![format!("{key}: {lines} lines, which `--json` shows")],
             2.. => std::iter::once(format!("{key}:")).chain(value.lines().map(|line| format!("  {line}"))).collect(),
             _ => vec![format!("{key}: {}", value.trim_end())],
         };

@@ -4,6 +4,7 @@ mod commands;
 mod data;
 mod evaluation;
 mod images;
+mod manual;
 mod random_graphs;
 mod report;
 mod support;

@@ -6,5 +6,5 @@ mod read;
 mod storage;
 mod write;
 
-pub(super) use read::{StoredArray, open, open_embedded};
+pub(super) use read::{StoredArray, open};
 pub use write::{NpzWriter, write_npz};

@@ -38,11 +38,6 @@ pub(crate) fn open(path: &Path) -> Result<Vec<StoredArray>> {
     list(Storage::open(path).in_file(path)?).in_file(path)
 }
 
-/// The arrays of a file that is built into the program.
-pub(crate) fn open_embedded(bytes: &'static [u8]) -> Result<Vec<StoredArray>> {
-    list(Storage::borrowed(bytes)?)
-}
-
 fn list(file: Storage) -> Result<Vec<StoredArray>> {
     let mut start = [0; 6];
     file.read_at(0, &mut start).map_err(|_| Error::data("the file is empty or cut short"))?;

@@ -1,7 +1,7 @@
 //! Bytes that any thread can read at any position, without holding them all in memory.
 
 use std::fs::File;
-use std::io::{self, Cursor, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -26,10 +26,6 @@ impl Storage {
             return Self::new(file);
         }
         Self::scratch(|scratch| io::copy(&mut file, scratch).map(drop))
-    }
-
-    pub fn borrowed(bytes: &'static [u8]) -> io::Result<Self> {
-        Self::new(Cursor::new(bytes))
     }
 
     /// What `fill` writes, in a nameless temporary file if it is large.
