@@ -3,5 +3,6 @@
 mod elementwise;
 mod executor;
 mod harness;
+mod integer;
 mod layers;
 mod movement;
