@@ -28,6 +28,7 @@ mod quantize;
 mod report;
 mod session;
 mod text;
+mod train;
 
 pub use compiler::Compiler;
 pub use data::{Dataset, Fit, ImageOptions, Layout, NpzWriter, Preset, Samples, read_inputs, read_npz, write_npz};
@@ -44,3 +45,4 @@ pub use qcc_passes as passes;
 pub use quantize::{Profile, QuantizeOptions, Quantized, Repair, read_recipe, write_recipe};
 pub use report::Report;
 pub use session::{Latency, Runner, Session, SessionOptions, Step};
+pub use train::{Epoch, FakeQuantSite, Loss, Optimizer, Ranges, Schedule, TrainOptions, Trained};

@@ -114,11 +114,13 @@ pub struct StepProfile {
     pub macs: u64,
     /// How long it took.
     pub time: Duration,
+    /// The back end that ran it, if that is not the one that was asked for.
+    pub fallback: Option<String>,
 }
 
 impl StepProfile {
     /// A step with no multiply-adds.
     pub fn new(node: impl Into<String>, op: impl Into<String>, kernel: impl Into<String>, time: Duration) -> Self {
-        Self { node: node.into(), op: op.into(), kernel: kernel.into(), macs: 0, time }
+        Self { node: node.into(), op: op.into(), kernel: kernel.into(), macs: 0, time, fallback: None }
     }
 }

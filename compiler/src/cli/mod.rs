@@ -21,6 +21,7 @@ mod run;
 #[cfg(unix)]
 mod signals;
 mod trace;
+mod train;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -56,6 +57,8 @@ enum Command {
     Quantize(Box<quantize::Quantize>),
     /// Save the statistics of some samples, to merge and quantize with later
     Calibrate(calibrate::Calibrate),
+    /// Train with quantization in the loop, then quantize
+    Train(train::Train),
     /// Write one self-contained file, or a back end's source
     Compile(compile::Compile),
     /// Run a model on one input or a data set
@@ -89,6 +92,7 @@ impl Command {
             Self::Demo(command) => command.run(compiler),
             Self::Quantize(command) => command.run(compiler),
             Self::Calibrate(command) => command.run(compiler),
+            Self::Train(command) => command.run(compiler),
             Self::Compile(command) => command.run(compiler),
             Self::Run(command) => command.run(compiler),
             Self::Bench(command) => command.run(compiler),

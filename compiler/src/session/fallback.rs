@@ -45,7 +45,7 @@ impl Backend for WithFallback {
             let (subgraph, reads, writes) = cut.extract(nodes)?;
             let program = if *on_cpu { &self.cpu } else { &self.preferred }.compile(&subgraph, options)?;
             remarks.extend(program.remarks());
-            pieces.push(Piece { program, reads, writes });
+            pieces.push(Piece { program, on_cpu: *on_cpu, reads, writes });
         }
         let on_cpu = cut.pieces.iter().filter(|(on_cpu, _)| *on_cpu).count();
         let (name, own) = (quoted(self.name()), pieces.len() - on_cpu);
@@ -136,6 +136,7 @@ impl<'a> Cut<'a> {
 }
 
 struct Piece {
+    on_cpu: bool,
     program: Arc<dyn Program>,
     reads: Vec<Value>,
     writes: Vec<Value>,
@@ -175,14 +176,14 @@ impl InTurns {
     fn run_with(
         &mut self,
         inputs: &[Tensor],
-        mut before_run: impl FnMut(&mut dyn Executor, &[Tensor]) -> Result<(), Error>,
+        mut before_run: impl FnMut(&Piece, &mut dyn Executor, &[Tensor]) -> Result<(), Error>,
     ) -> Result<Vec<Tensor>, Error> {
         let graph = &self.program.graph;
         graph.check_inputs(inputs)?;
         let mut values: HashMap<_, _> = graph.inputs().iter().copied().zip(inputs.iter().cloned()).collect();
         for (piece, executor) in self.program.pieces.iter().zip(&mut self.executors) {
             let inputs: Vec<_> = piece.reads.iter().map(|value| values[value].clone()).collect();
-            before_run(&mut **executor, &inputs)?;
+            before_run(piece, &mut **executor, &inputs)?;
             values.extend(piece.writes.iter().copied().zip(executor.run(&inputs)?));
         }
         let output = |value: Value| graph.constant(value).unwrap_or_else(|| &values[&value]).clone();
@@ -192,12 +193,18 @@ impl InTurns {
 
 impl Executor for InTurns {
     fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
-        self.run_with(inputs, |_, _| Ok(()))
+        self.run_with(inputs, |_, _, _| Ok(()))
     }
 
     fn profile(&mut self, inputs: &[Tensor]) -> Result<Vec<StepProfile>, Error> {
         let mut steps = Vec::new();
-        self.run_with(inputs, |executor, inputs| executor.profile(inputs).map(|own| steps.extend(own)))?;
+        self.run_with(inputs, |piece, executor, inputs| {
+            for mut step in executor.profile(inputs)? {
+                step.fallback = piece.on_cpu.then(|| "cpu".into());
+                steps.push(step);
+            }
+            Ok(())
+        })?;
         Ok(steps)
     }
 }

@@ -100,7 +100,8 @@ impl Session {
         }
         let step = |step: qcc_backend::StepProfile| {
             let (node, op, kernel, ms) = (step.node, step.op, step.kernel, milliseconds(step.time));
-            tracing::info!(name = %node, op = %op, kernel = %kernel, step_ms = ms);
+            let backend = step.fallback.as_deref().unwrap_or(self.backend.name());
+            tracing::info!(name = %node, op = %op, kernel = %kernel, backend = %backend, step_ms = ms);
             Step { node, op, kernel, macs: step.macs, ms }
         };
         Ok(best.into_iter().map(step).collect())

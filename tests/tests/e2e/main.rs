@@ -8,3 +8,4 @@ mod manual;
 mod random_graphs;
 mod report;
 mod support;
+mod training;
