@@ -4,6 +4,7 @@ pub(crate) mod elementwise;
 pub(crate) mod fake_quant;
 pub(crate) mod float;
 pub(crate) mod gather;
+pub(crate) mod half;
 pub(crate) mod integer;
 pub(crate) mod movement;
 pub(crate) mod numbers;

@@ -1,6 +1,8 @@
 //! Copies that move elements without reading their values: transposes, slices, joins, broadcasts and gathers.
 #![allow(unsafe_code)]
 
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
 use crate::pool::Pool;
 use crate::row_major_strides;
 use crate::strides::{Axis, Place, Walk};
@@ -8,10 +10,13 @@ use crate::strides::{Axis, Place, Walk};
 /// The side of the squares in which a transpose works, so that it uses each cache line it touches.
 const SQUARE: usize = 64;
 
+/// The side of the blocks in which bytes are transposed.
+const WORD: usize = size_of::<u64>();
+
 /// Evaluates `$body` with `$len` a constant where that is short, since a call to `memcpy` would take longer than it.
 macro_rules! with_short_lengths {
     ($len:ident, $body:expr) => {
-        with_short_lengths!($len, $body, 1 2 3 4 8 12 16 24 32 64)
+        with_short_lengths!($len, $body, 1 2 3 4 8 16 32)
     };
     ($len:ident, $body:expr, $($short:literal)*) => {
         match $len {
@@ -22,6 +27,19 @@ macro_rules! with_short_lengths {
             _ => $body,
         }
     };
+}
+
+/// Copies a run of up to 64 bytes as two fixed halves, which may overlap.
+#[inline(always)]
+fn copy_run(from: &[u8], to: &mut [u8]) {
+    let len = from.len();
+    for half in [32, 16, 8] {
+        if half < len && len <= 2 * half {
+            to[..half].copy_from_slice(&from[..half]);
+            return to[len - half..len].copy_from_slice(&from[len - half..]);
+        }
+    }
+    to.copy_from_slice(from);
 }
 
 /// Where a copy reads: element `index` of the box is at `start + Σ index[axis] * strides[axis]`.
@@ -125,11 +143,50 @@ impl StridedCopy {
 /// Every run that the axes reach from `from` must be readable, and from `to` writable by this thread alone.
 #[inline(always)]
 unsafe fn copy_square([rows, columns]: [Axis<2>; 2], run: usize, from: *const u8, to: *mut u8) {
+    if run == 1 && rows.count.min(columns.count) >= WORD {
+        for (along, across) in [(rows, columns), (columns, rows)] {
+            if along.strides[0] == 1 && across.strides[1] == 1 {
+                // SAFETY: the caller's promise.
+                return unsafe { transpose_bytes(along, across, from, to) };
+            }
+        }
+    }
     for row in 0..rows.count as isize {
         for column in 0..columns.count as isize {
             let [read, written] = [0, 1].map(|end| row * rows.strides[end] + column * columns.strides[end]);
             // SAFETY: the caller's promise.
-            unsafe { std::ptr::copy_nonoverlapping(from.offset(read), to.offset(written), run) }
+            unsafe { copy_run(from_raw_parts(from.offset(read), run), from_raw_parts_mut(to.offset(written), run)) }
+        }
+    }
+}
+
+/// Transposes eight words of eight bytes at a time. Blocks at the edges overlap the ones before them.
+///
+/// # Safety
+/// As for [`copy_square`]. The source is contiguous `along`, the target `across`, and each has at least a word.
+unsafe fn transpose_bytes(along: Axis<2>, across: Axis<2>, from: *const u8, to: *mut u8) {
+    let starts = |count: usize| (0..count).step_by(WORD).map(move |start| start.min(count - WORD) as isize);
+    for i in starts(along.count) {
+        for j in starts(across.count) {
+            let mut words = [0; WORD];
+            for (word, j) in words.iter_mut().zip(j..) {
+                // SAFETY: these are the runs `i..i + WORD` of line `j`.
+                *word =
+                    u64::from_le_bytes(unsafe { from.offset(j * across.strides[0] + i).cast::<[u8; WORD]>().read() });
+            }
+            // Swapping the off-diagonal quarters of blocks of 8, then 4, then 2.
+            for (half, mask) in [(4, 0x0000_0000_ffff_ffff), (2, 0x0000_ffff_0000_ffff), (1, 0x00ff_00ff_00ff_00ff)] {
+                for pair in 0..WORD / 2 {
+                    let upper = pair / half * 2 * half + pair % half;
+                    let difference = (words[upper] >> (8 * half) ^ words[upper + half]) & mask;
+                    words[upper] ^= difference << (8 * half);
+                    words[upper + half] ^= difference;
+                }
+            }
+            for (word, i) in words.into_iter().zip(i..) {
+                // SAFETY: these are the runs `j..j + WORD` of line `i`.
+                unsafe { to.offset(i * along.strides[1] + j).cast::<[u8; WORD]>().write(word.to_le_bytes()) }
+            }
         }
     }
 }
@@ -143,7 +200,7 @@ pub fn gather(source: &[u8], period: usize, starts: &[usize], run: usize, out: &
             let part = out.split_off_mut(..out.len().min((starts.len() - skipped) * run)).expect("within the length");
             with_short_lengths!(run, {
                 for (out, &start) in part.chunks_exact_mut(run).zip(&starts[skipped..]) {
-                    out.copy_from_slice(&source[start..start + run]);
+                    copy_run(&source[start..start + run], out);
                 }
             });
             (source, skipped) = (&source[period..], 0);

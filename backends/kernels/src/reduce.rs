@@ -4,6 +4,7 @@ mod average_pool;
 mod axis;
 mod max_pool;
 mod resample;
+mod search;
 
 use bytemuck::Pod;
 
@@ -11,6 +12,7 @@ pub use average_pool::average_pool;
 pub use axis::{Fold, reduce};
 pub use max_pool::max_pool;
 pub use resample::Resample;
+pub use search::Search;
 
 /// A stored number.
 trait Number: Pod + PartialOrd + Send + Sync {

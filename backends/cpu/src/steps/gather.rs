@@ -21,6 +21,14 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let (data, indices) = (node.operand(0)?, node.operand(1)?);
     let (shape, dtype) = (cx.shape(data), cx.graph.ty(indices).elem.dtype());
     let run = shape[op.axis + 1..].iter().product::<usize>() * node.ty().elem.dtype().size();
+    if let Some(indices) = cx.constant(indices) {
+        let starts =
+            indices.to_i64().into_iter().map(|index| Some(Gather::position(index, shape[op.axis]).ok()? * run));
+        let (starts, period) = (starts.collect::<Option<Vec<_>>>()?, shape[op.axis] * run);
+        return Some(Planned::from_fn("gather", [data], move |io| {
+            gather(io.inputs[0], period, &starts, run, io.outputs[0], io.pool);
+        }));
+    }
     let step = Pick { indices: dtype, axis_len: shape[op.axis], run };
     matches!(dtype, DType::I32 | DType::I64).then(|| Planned::new("gather", step, [data, indices]))
 }

@@ -1,13 +1,13 @@
 //! Sums, means and extremes along axes.
 
 use qcc_ir::arithmetic::Store;
-use qcc_ir::ops::{Reduce, ReduceKind};
+use qcc_ir::ops::{ArgExtreme, Reduce, ReduceKind};
 use qcc_ir::{Clamp, NodeId};
 use qcc_kernels::Scaling;
-use qcc_kernels::reduce::{Fold, reduce};
+use qcc_kernels::reduce::{Fold, Search, reduce};
 
 use super::movement;
-use super::numbers::{decoder, encoder, factor, sums_fit};
+use super::numbers::{decoder, encoder, factor, storage, sums_fit};
 use crate::context::Context;
 use crate::step::Planned;
 
@@ -48,5 +48,17 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
             values = gathered;
         }
         reduce(isa, fold, (values, read.storage, read.zero), [len, inner], &encoder, io.outputs[0], io.pool);
+    }))
+}
+
+pub(crate) fn plan_search(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let (op, x) = (cx.graph[id].op_as::<ArgExtreme>()?, cx.graph[id].operand(0)?);
+    let (shape, size) = (cx.shape(x), cx.graph[id].ty().elem.dtype().size());
+    let sizes = [shape[op.axis], shape[op.axis + 1..].iter().product()];
+    let search = Search { storage: storage(&cx.graph.ty(x).elem)?, sizes, smallest: op.smallest, last: op.last };
+    Some(Planned::from_fn("search", [x], move |io| {
+        search.run(io.inputs[0], &mut |line, position| {
+            io.outputs[0][line * size..][..size].copy_from_slice(&(position as u64).to_le_bytes()[..size]);
+        });
     }))
 }

@@ -123,3 +123,12 @@ fn batch_norm_with_constant_parameters_has_a_kernel() {
         output y = %y";
     assert_eq!(check(&text.parse().unwrap()), ["elementwise"]);
 }
+
+#[test]
+fn half_floats_are_cast_exactly() {
+    let half = &DType::F16.into();
+    for (from, to, kernel) in [(half, F32, "widen f16"), (F32, half, "narrow to f16")] {
+        let graph = single(Cast, &[(from, &[77])], to);
+        assert_eq!(check_on(&graph, &seeded_inputs(&graph, 1), Tolerance::Exact), [kernel]);
+    }
+}

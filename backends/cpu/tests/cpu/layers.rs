@@ -151,3 +151,14 @@ fn recurrent_layers() {
         check(&graph);
     }
 }
+
+#[test]
+fn positions_of_extremes() {
+    let mut rng = Rng::with_seed(8);
+    for _ in 0..24 {
+        let (mut op, [elem]) = (ArgExtreme::new(rng.bool(), rng.usize(..3)), elems(&mut rng));
+        op.last = rng.bool();
+        let index = rng.choice([qcc_ir::DType::I32, qcc_ir::DType::I64]).unwrap();
+        check(&single(op, &[(&elem, &shape(&mut rng, 3))], &index.into()));
+    }
+}

@@ -1,6 +1,6 @@
 use fastrand::Rng;
 use qcc_ir::ops::*;
-use qcc_ir::{DType, ElemType, Graph, Tensor};
+use qcc_ir::{DType, ElemType, Graph, Grid, Storage, Tensor};
 
 use crate::harness::{check, elems, input, shape, single};
 
@@ -21,6 +21,10 @@ fn transposes() {
         check(&single(Transpose::new(perm), &[(elem, shape)], elem));
     });
     check(&single(Transpose::new([0, 2, 1]), &[(&ElemType::F32, &[2, 131, 70])], &ElemType::F32));
+    let bytes = Grid::per_tensor(Storage::U8, 1.0, 0).unwrap().into();
+    for shape in [[2, 131, 70], [3, 8, 33], [1, 33, 9]] {
+        check(&single(Transpose::new([0, 2, 1]), &[(&bytes, &shape)], &bytes));
+    }
 }
 
 #[test]
