@@ -119,8 +119,11 @@ impl Train {
         let source = if test.is_some() { "the test data" } else { "training samples; --test gives a fair figure" };
         let (test, options) =
             (test.unwrap_or_else(|| data.limit(CHECKED_SAMPLES)), EvalOptions::default().session(session));
-        let evaluation =
-            compiler.evaluate(&trained.quantized.model, &test, &options.against(float).timing(Duration::ZERO))?;
+        let evaluation = compiler.evaluate(
+            &trained.quantized.model,
+            &test,
+            &options.against(float).timing(Duration::from_millis(100)),
+        )?;
         print::result(format_args!("\nthe converted model on {source}\n{evaluation}"))
     }
 }

@@ -18,6 +18,9 @@ use crate::{Compiler, Model, Samples, Session};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
 
+/// How many batches decide whether training has helped.
+const CHECKED_BATCHES: usize = 16;
+
 struct Trainer<'a> {
     compiler: &'a Compiler,
     options: &'a TrainOptions,
@@ -75,6 +78,7 @@ pub(super) fn train(
     while trainer.progress.step < steps {
         trainer.epoch()?;
     }
+    trainer.keep_the_better()?;
     Ok((trainer.network.frozen(&trainer.progress.state)?, trainer.fake_quant_share()?))
 }
 
@@ -161,6 +165,37 @@ impl Trainer<'_> {
         let message = format!("training stopped at step {} of {}: {cause}", self.progress.step + 1, self.steps);
         let help = "try a lower --learning-rate, and check that the float model gives finite outputs on this data";
         Err(Error::new(ErrorKind::Run, message).with_help(help))
+    }
+
+    /// The mean loss of the present state on a few batches.
+    fn checked_loss(&mut self) -> Result<f64> {
+        let (order, mut sum) = (self.batches.order(self.options.settings.seed, 0), 0.0);
+        let count = CHECKED_BATCHES.min(self.batches.count());
+        for indices in order.chunks_exact(self.batches.size).take(count) {
+            let (session, inputs) = self.prepare(indices)?;
+            sum += session.run(&inputs)?[0].to_f64()[0];
+        }
+        Ok(sum / count as f64)
+    }
+
+    /// Goes back to the starting state if training has made the loss worse, as a short run from a good start can.
+    fn keep_the_better(&mut self) -> Result<()> {
+        if self.steps == 0 {
+            return Ok(());
+        }
+        let after = self.checked_loss()?;
+        let trained =
+            std::mem::replace(&mut self.progress.state, step::starting_state(&self.network, &self.options.settings));
+        let before = self.checked_loss()?;
+        if after <= before {
+            self.progress.state = trained;
+        } else {
+            self.compiler.progress().warn(format!(
+                "training raised the loss from {before:.3e} to {after:.3e}, so the untrained model is kept; \
+                 try more epochs or a lower --learning-rate"
+            ));
+        }
+        Ok(())
     }
 
     /// Profiles one more step, whose results are dropped. Its rows go to any trace.

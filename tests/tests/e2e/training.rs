@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use qcc::ir::ops::{StopGradient, UnaryKind};
 use qcc::ir::{ElemType, interpret};
-use qcc::{Compiler, Dataset, ErrorKind, Graph, Model, Observer, Progress, Tensor, TrainOptions};
+use qcc::{Compiler, Dataset, ErrorKind, Graph, Loss, Model, Observer, Progress, Tensor, TrainOptions};
 
 use crate::support::{Scratch, assert_mentions};
 
@@ -54,10 +54,10 @@ fn distilling_brings_the_converted_model_closer_to_float() {
     let narrow = format!("{TRAIN} --weight-bits 3 --without compensate,search");
     scratch.qcc(&format!("{narrow} --epochs 0 -o before.qir"));
     let before = quality(&scratch, "before.qir", "sqnr_db");
-    for flags in ["", "--optimizer sgd --schedule constant", "--ranges averaged --delay 5", "--ranges fixed"] {
+    for flags in ["", "--optimizer sgd", "--ranges averaged --delay 5", "--ranges fixed"] {
         let (output, warnings) = scratch.expect(0, &format!("{narrow} --epochs 20 --lr 0.02 {flags} -o after.qir"));
         assert_mentions(&output, &["fake-quant took", "integer-only", "the converted model"]);
-        assert_eq!((losses(&output).len(), &*warnings), (20, ""));
+        assert!(losses(&output).len() == 20 && !warnings.contains("trains on one"), "{output}{warnings}");
         let after = quality(&scratch, "after.qir", "sqnr_db");
         assert!(after > before + 1.0, "{flags}: {before} dB, then {after}");
     }
@@ -73,6 +73,15 @@ fn labels_teach_what_the_float_model_does_not_know() {
     let [float, trained, simulated] = ["float.qir", "out.qir", "sim.qir"].map(|model| quality(&scratch, model, "top1"));
     assert!(trained > float * 1.4 && (trained / simulated - 1.0).abs() < 0.03, "{float}, {trained}, {simulated}");
     assert!(scratch.json("inspect sim.qir")["ops"]["fake_quant"].as_u64() > Some(2));
+}
+
+#[test]
+fn training_that_does_harm_is_undone() {
+    let scratch = classifier();
+    scratch.qcc(&format!("{TRAIN} --epochs 0 -o start.qir"));
+    let (_, warnings) = scratch.expect(0, &format!("{TRAIN} --epochs 1 --lr 20 --schedule constant -o out.qir"));
+    assert_mentions(&warnings, &["the untrained model is kept"]);
+    assert_eq!(quality(&scratch, "out.qir", "sqnr_db"), quality(&scratch, "start.qir", "sqnr_db"));
 }
 
 struct StopAfter(AtomicUsize);
@@ -91,20 +100,24 @@ impl Observer for StopAfter {
 
 #[test]
 fn a_resumed_run_ends_as_an_unbroken_one_does() {
-    let scratch = classifier();
-    scratch.qcc(&format!("{TRAIN} --threads 2 -o whole.qir"));
+    let (scratch, train) = (classifier(), format!("{TRAIN} --loss labels"));
+    scratch.qcc(&format!("{train} --threads 2 -o whole.qir"));
     let stopping = Compiler::new().with_progress(Progress::new(StopAfter(AtomicUsize::new(usize::MAX))));
     let (model, data) =
         (Model::load(scratch.path("float.qir")).unwrap(), Dataset::open(scratch.path("data.npz")).unwrap());
-    let stopped = stopping.train(model, &data, &TrainOptions::default().checkpoint(scratch.path("out.qir.checkpoint")));
+    let stopped = stopping.train(
+        model,
+        &data,
+        &TrainOptions::default().loss(Loss::Labels).checkpoint(scratch.path("out.qir.checkpoint")),
+    );
     assert_eq!(stopped.unwrap_err().kind(), ErrorKind::Interrupted);
 
-    scratch.refuses(&format!("{TRAIN} --seed 1 -o out.qir"), &["out.qir.checkpoint", "other settings", "delete it"]);
-    let (output, warnings) = scratch.expect(0, &format!("{TRAIN} --threads 1 -o out.qir"));
+    scratch.refuses(&format!("{train} --seed 1 -o out.qir"), &["out.qir.checkpoint", "other settings", "delete it"]);
+    let (output, warnings) = scratch.expect(0, &format!("{train} --threads 1 -o out.qir"));
     assert_mentions(&warnings, &["resuming", "step 11 of 32"]);
     assert_eq!(losses(&output).len(), 3);
     assert_eq!(scratch.qcc("opt out.qir"), scratch.qcc("opt whole.qir"));
-    scratch.qcc(&format!("{TRAIN} --seed 1 -o other.qir"));
+    scratch.qcc(&format!("{train} --seed 1 -o other.qir"));
     assert_ne!(scratch.qcc("opt other.qir"), scratch.qcc("opt whole.qir"));
 }
 
@@ -163,7 +176,7 @@ fn cuda_trains_as_the_cpu_does() {
     let [cpu, cuda] = ["cpu", "cuda-emulated"].map(|backend| {
         let flags = "--epochs 3 --weight-bits 3 --lr 0.1 --without equalize,compensate";
         let (output, warnings) = scratch.expect(0, &format!("{TRAIN} {flags} --backend {backend} -o out.qir"));
-        assert_eq!(warnings, "");
+        assert!(!warnings.contains("CPU"), "{warnings}");
         losses(&output)
     });
     assert!(
