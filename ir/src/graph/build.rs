@@ -1,5 +1,6 @@
 //! The graph builder. Every node is type-checked as it is added.
 
+use super::links::Links;
 use super::{Graph, NewNode, Node, NodeId, Output, Value};
 use crate::limits::MAX_NODES;
 use crate::ops::{Constant, Input};
@@ -18,7 +19,7 @@ impl Graph {
     pub fn add_constant(&mut self, name: &str, tensor: Tensor) -> Value {
         let (types, fact) = (vec![tensor.ty()], Some(crate::operator::Fact::Exact(tensor.clone())));
         let NewNode { name, op, operands, result_names, .. } = NewNode::new(name, Constant::new(tensor), [None; 0]);
-        self.attach(Node { name, op, operands, types, result_names, fact, output_count: 0 }).value()
+        self.attach(Node { name, op, operands, types, result_names, fact, links: Links::default() }).value()
     }
 
     /// Adds a node, and returns its first result.
@@ -44,23 +45,12 @@ impl Graph {
             return Err(OpError::Unsupported(format!("a graph of more than {MAX_NODES} nodes")).at(&name));
         }
         let (types, fact) = self.analyse(&*op, &operands, &declared).map_err(|cause| cause.at(&name))?;
-        Ok(self.attach(Node { name, op, operands, types, result_names, fact, output_count: 0 }))
-    }
-
-    fn attach(&mut self, node: Node) -> NodeId {
-        let operands = node.operands.clone();
-        let index = self.nodes.add_node(node);
-        for (slot, operand) in operands.into_iter().enumerate() {
-            if let Some(operand) = operand {
-                self.nodes.add_edge(operand.node().0, index, slot);
-            }
-        }
-        NodeId(index)
+        Ok(self.attach(Node { name, op, operands, types, result_names, fact, links: Links::default() }))
     }
 
     /// Adds an output.
     pub fn add_output(&mut self, name: &str, value: Value) {
-        self.nodes[value.node().0].output_count += 1;
+        self.nodes[value.node().0].links.outputs.push(self.outputs.len());
         self.outputs.push(Output { name: name.to_owned(), value });
     }
 

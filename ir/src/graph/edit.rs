@@ -2,9 +2,6 @@
 
 use std::collections::HashSet;
 
-use petgraph::Direction;
-use petgraph::visit::EdgeRef;
-
 use super::{Graph, NodeId, Output, Use, Value};
 use crate::ops::Input;
 use crate::{Error, OpError};
@@ -29,19 +26,10 @@ impl Graph {
         match place {
             Use::Output(index) => {
                 let old = std::mem::replace(&mut self.outputs[index].value, value);
-                self.nodes[old.node().0].output_count -= 1;
-                self.nodes[value.node().0].output_count += 1;
+                self.nodes[old.node().0].links.outputs.retain(|&own| own != index);
+                self.nodes[value.node().0].links.outputs.push(index);
             }
-            Use::Operand(reader, slot) => {
-                let mut edges = self.nodes.edges_directed(reader.0, Direction::Incoming);
-                if let Some(edge) = edges.find(|edge| *edge.weight() == slot).map(|edge| edge.id()) {
-                    self.nodes.remove_edge(edge);
-                }
-                self.nodes.add_edge(value.node().0, reader.0, slot);
-                let operands = &mut self.nodes[reader.0].operands;
-                operands.resize(operands.len().max(slot + 1), None);
-                operands[slot] = Some(value);
-            }
+            Use::Operand(reader, slot) => self.set_operand(reader, slot, value),
         }
     }
 
@@ -60,7 +48,7 @@ impl Graph {
     /// Takes all the outputs away, so that others can be added.
     pub fn take_outputs(&mut self) -> Vec<Output> {
         for output in &self.outputs {
-            self.nodes[output.value.node().0].output_count = 0;
+            self.nodes[output.value.node().0].links.outputs.clear();
         }
         std::mem::take(&mut self.outputs)
     }
@@ -71,19 +59,18 @@ impl Graph {
         while let Some(id) = pending.pop() {
             if self.contains(id) && !self.is_used(id) && !self[id].is::<Input>() {
                 pending.extend(self[id].present_operands().map(Value::node));
-                self.nodes.remove_node(id.0);
+                self.detach(id);
             }
         }
+        self.sweep();
     }
 
     /// Removes the nodes that no output depends on, and returns how many. Inputs stay.
     pub fn remove_dead(&mut self) -> usize {
         let live: HashSet<_> = self.live_order().into_iter().collect();
-        let dead: Vec<_> = self.nodes.node_indices().filter(|&index| !live.contains(&NodeId(index))).collect();
-        // Newest first, which is the order of each producer's list of edges.
-        for &index in dead.iter().rev() {
-            self.nodes.remove_node(index);
-        }
+        let dead: Vec<_> = self.ids().filter(|id| !live.contains(id)).collect();
+        dead.iter().for_each(|&id| self.detach(id));
+        self.sweep();
         dead.len()
     }
 
@@ -93,7 +80,7 @@ impl Graph {
         let (removed, kept): (Vec<_>, Vec<_>) = self.inputs.iter().copied().partition(is_removed);
         self.inputs = kept;
         for input in removed {
-            self.nodes.remove_node(input.node().0);
+            self.detach(input.node());
         }
     }
 

@@ -3,6 +3,7 @@
 mod build;
 mod edit;
 mod facts;
+mod links;
 mod node;
 mod order;
 mod rebuild;
@@ -13,9 +14,7 @@ use std::ops::Index;
 
 use indexmap::IndexMap;
 pub use node::{NewNode, Node, NodeId, Operands, Value, Values};
-use petgraph::Direction;
 use petgraph::stable_graph::StableDiGraph;
-use petgraph::visit::EdgeRef;
 pub use rebuild::Binding;
 pub(crate) use verify::check_stated_types;
 
@@ -48,8 +47,9 @@ pub enum Use {
 /// Index it by a [`NodeId`] for the node. Methods panic on an id from another graph or of a removed node.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
-    /// An edge runs from a producer to a reader, and holds the operand's position.
-    nodes: StableDiGraph<Node, usize>,
+    /// An edge runs from a producer to a reader, and holds the operand's position until it is removed.
+    nodes: StableDiGraph<Node, Option<usize>>,
+    garbage: links::Garbage,
     inputs: Vec<Value>,
     outputs: Vec<Output>,
     rounding: Rounding,
@@ -61,7 +61,9 @@ impl Index<NodeId> for Graph {
     type Output = Node;
 
     fn index(&self, id: NodeId) -> &Node {
-        &self.nodes[id.0]
+        let node = &self.nodes[id.0];
+        assert!(!node.links.is_removed, "node `{}` was removed", node.name);
+        node
     }
 }
 
@@ -73,12 +75,12 @@ impl Graph {
 
     /// The number of nodes, with inputs and constants.
     pub fn node_count(&self) -> usize {
-        self.nodes.node_count()
+        self.nodes.node_count() - self.garbage.nodes
     }
 
-    /// Whether `id` is a node. The id of a removed node is given out again.
+    /// Whether `id` is a node. The id of a removed node may be given out again.
     pub fn contains(&self, id: NodeId) -> bool {
-        self.nodes.contains_node(id.0)
+        self.nodes.node_weight(id.0).is_some_and(|node| !node.links.is_removed)
     }
 
     /// The inputs, in order. [`value_name`](Self::value_name) gives the names that callers know them by.
@@ -162,15 +164,6 @@ impl Graph {
         }
     }
 
-    fn each_use(&self, value: Value) -> impl Iterator<Item = Use> + '_ {
-        let edges = self.nodes.edges_directed(value.node().0, Direction::Outgoing);
-        let operands = edges
-            .filter(move |edge| self.nodes[edge.target()].operands[*edge.weight()] == Some(value))
-            .map(|edge| Use::Operand(NodeId(edge.target()), *edge.weight()));
-        let outputs = if self[value.node()].output_count > 0 { &self.outputs[..] } else { &[] };
-        operands.chain((0..outputs.len()).filter(move |&index| outputs[index].value == value).map(Use::Output))
-    }
-
     /// Everywhere that `value` is read, graph outputs included. The order depends on how the graph was edited.
     pub fn uses(&self, value: Value) -> Vec<Use> {
         self.each_use(value).collect()
@@ -190,15 +183,5 @@ impl Graph {
     /// The node that reads `value`, if nothing else does and it reads it once.
     pub fn only_reader(&self, value: Value) -> Option<NodeId> {
         if let Use::Operand(reader, _) = self.only_use(value)? { Some(reader) } else { None }
-    }
-
-    /// Whether `value` is a graph output.
-    pub fn is_output(&self, value: Value) -> bool {
-        self[value.node()].output_count > 0 && self.outputs.iter().any(|output| output.value == value)
-    }
-
-    /// Whether any result of the node is read.
-    pub fn is_used(&self, id: NodeId) -> bool {
-        self[id].output_count > 0 || self.nodes.neighbors_directed(id.0, Direction::Outgoing).next().is_some()
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use petgraph::stable_graph::NodeIndex;
 use smallvec::SmallVec;
 
+use super::links::Links;
 use crate::operator::Fact;
 use crate::{ElemType, Operator, TensorType, Types};
 
@@ -58,8 +59,7 @@ pub struct Node {
     pub(super) result_names: Vec<Option<String>>,
     /// What is known of the first result.
     pub(super) fact: Option<Fact>,
-    /// How many graph outputs this node produces.
-    pub(super) output_count: usize,
+    pub(super) links: Links,
 }
 
 impl Node {

@@ -12,7 +12,7 @@ impl Graph {
 
     /// Like [`live_order`](Self::live_order), followed by the nodes that no output depends on.
     pub fn order(&self) -> Vec<NodeId> {
-        let mut unread: Vec<_> = self.nodes.node_indices().map(NodeId).filter(|&id| !self.is_used(id)).collect();
+        let mut unread: Vec<_> = self.ids().filter(|&id| !self.is_used(id)).collect();
         unread.sort_by_key(|&id| self.value_name(id.value()));
         self.after_operands(self.roots().chain(unread))
     }
