@@ -8,6 +8,7 @@ mod fold_constants;
 mod fold_pads;
 mod fuse_activations;
 mod no_ops;
+mod saturate;
 mod transposes;
 
 use qcc_ir::settings::Rules;
@@ -30,6 +31,7 @@ impl Pipeline {
             .with(crate::recognize())
             .with(transposes::SinkTransposes)
             .with(duplicates::MergeDuplicates)
+            .with(saturate::Saturate)
             .with(fold_pads::pass())
             .with(fold_batch_norm::pass())
             .with(fuse_activations::pass(rules))

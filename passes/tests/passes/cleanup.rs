@@ -40,6 +40,16 @@ fn the_whole_pipeline_keeps_the_results() {
 }
 
 #[test]
+fn saturation_improves_on_the_greedy_pass_and_keeps_every_bit() {
+    let greedy = Pipeline::cleanup().without("saturate").unwrap();
+    Snapshots::new(Pipeline::cleanup().select(["sink-transposes", "saturate"]).unwrap()).check("tests/cases/saturate");
+    for name in ["one_more_transpose_cancels_two", "shared_transpose_is_counted_once", "pairs_around_a_concat"] {
+        let count = |pipeline: &Pipeline| pipeline.apply(case(&format!("saturate/{name}"))).unwrap().node_count();
+        assert!(count(&Pipeline::cleanup()) < count(&greedy), "{name}");
+    }
+}
+
+#[test]
 fn only_the_targets_activations_are_fused() {
     let mut rules = Rules::default();
     rules.fused_activations = Some(vec![Clamp::RELU]);

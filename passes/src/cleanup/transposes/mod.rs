@@ -1,11 +1,13 @@
 //! `sink-transposes`: one sweep moves each transpose towards the outputs, until it meets another or a weight.
 
 mod absorb;
-pub(crate) mod permutation;
+pub(super) mod permutation;
 mod sink;
 
 use qcc_ir::ops::{Reshape, Transpose};
 use qcc_ir::{Graph, NodeId};
+
+pub(super) use sink::sunk;
 
 use crate::{Context, Match, Pass, PassError, Patch, Rewrite, Skip};
 

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 
 use qcc_ir::ops::{ArgExtreme, Concat, FakeQuant, Gather, Pad, Reduce, Reshape, Slice, Softmax, Transpose};
-use qcc_ir::{Dim, Error, Graph, NodeId, OperandRole, Operator, TensorType, Value};
+use qcc_ir::{Dim, Error, Graph, NodeId, OperandRole, Operator, TensorType, Use, Value};
 
 use super::permutation::{as_reshape, inverse};
 use crate::cleanup::constants::{Move, MovedConstant, moved_fake_quant, stored_constant};
 use crate::{Match, Patch, Skip};
+
+/// How many readers of an operand are searched for a transpose that already gives it the other layout.
+const MAX_READERS_SEARCHED: usize = 8;
 
 /// An operator that works on untransposed operands, and the transpose that its result then needs.
 pub(crate) struct Sunk {
@@ -65,7 +68,7 @@ pub(crate) fn sunk(op: &Arc<dyn Operator>, ty: &TensorType, perm: &[usize]) -> O
 }
 
 /// Whether the operand at `index` is laid out like the result.
-pub(crate) fn follows_layout(op: &dyn Operator, index: usize, ty: &TensorType) -> bool {
+fn follows_layout(op: &dyn Operator, index: usize, ty: &TensorType) -> bool {
     op.is_elementwise() || op.operand_role(index, ty) == OperandRole::Data
 }
 
@@ -77,10 +80,10 @@ enum Untransposed {
 }
 
 impl Untransposed {
-    fn of(graph: &Graph, value: Value, perm: &[usize], broadcasts: bool) -> Result<Self, Skip> {
-        let ty = graph.ty(value);
+    fn of(graph: &Graph, value: Value, decider: Value, broadcasts: bool) -> Result<Self, Skip> {
+        let (ty, perm) = (graph.ty(value), &graph.matches::<Transpose, 1>(decider.node())?.0.perm);
         if let Ok((transpose, [x])) = graph.matches::<Transpose, 1>(value.node())
-            && transpose.perm == perm
+            && transpose.perm == *perm
         {
             return Ok(Self::Existing(Some(x)));
         }
@@ -89,6 +92,13 @@ impl Untransposed {
         }
         let ones = std::iter::repeat_n(Dim::from(1), perm.len() - ty.rank());
         let (padded, back) = (ty.with_shape(ones.chain(ty.shape.iter().cloned())), inverse(perm));
+        // Only if the sinking transpose then goes, or the node could turn back and forth between the two.
+        let may_turn = |reader: NodeId| reader != decider.node() && graph.only_use(decider).is_some();
+        let undoes = |&id: &NodeId| graph[id].op_as::<Transpose>().is_some_and(|op| op.perm == back) && may_turn(id);
+        let reader = |place| if let Use::Operand(reader, _) = place { Some(reader) } else { None };
+        if let Some(twin) = graph.each_use(value).take(MAX_READERS_SEARCHED).filter_map(reader).find(undoes) {
+            return Ok(Self::Existing(Some(twin.value())));
+        }
         if let Some(shape) = stored_constant(graph, value).and(padded.fixed_shape()) {
             return MovedConstant::new(graph, value, &[Move::Reshape(shape), Move::Transpose(back)])
                 .map(Self::Constant);
@@ -120,10 +130,11 @@ pub(super) fn through_node(graph: &Graph, id: NodeId) -> Result<Patch, Skip> {
     let transposed = moved().filter(|&x| graph.ty(x).rank() == rank && graph[x.node()].is::<Transpose>());
     // The largest operand decides: a smaller one may follow it by a mere reshape.
     let decider = transposed.min_by_key(|&x| graph.ty(x).shape.iter().filter(|dim| dim.is(1)).count());
-    let (transpose, [_]) = graph.matches::<Transpose, 1>(decider.ok_or(Skip::NoMatch)?.node())?;
+    let decider = decider.ok_or(Skip::NoMatch)?;
+    let (transpose, [_]) = graph.matches::<Transpose, 1>(decider.node())?;
     let Sunk { op, perm } = sunk(&node.shared_op(), node.ty(), &transpose.perm).ok_or(Skip::NoMatch)?;
     let operand = |index: usize| match is_moved(index) {
-        Some(value) => Untransposed::of(graph, value, &transpose.perm, op.is_elementwise()),
+        Some(value) => Untransposed::of(graph, value, decider, op.is_elementwise()),
         None => Ok(Untransposed::Existing(node.operand(index))),
     };
     let operands: Vec<_> = (0..node.operands().len()).map(operand).collect::<Result<_, _>>()?;
