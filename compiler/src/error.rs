@@ -165,7 +165,9 @@ impl From<qcc_backend::Error> for Error {
     fn from(error: qcc_backend::Error) -> Self {
         match error {
             qcc_backend::Error::Graph(error) => error.into(),
-            qcc_backend::Error::Unsupported { .. } => Self::new(ErrorKind::Unsupported, error),
+            qcc_backend::Error::Unsupported { .. } => {
+                Self::new(ErrorKind::Unsupported, error).with_help("with `--cpu-fallback`, the CPU runs these nodes")
+            }
             _ => Self::new(ErrorKind::Run, error),
         }
     }

@@ -20,6 +20,13 @@ pub enum Error {
     Failed(String),
 }
 
+impl Error {
+    /// A failure that `cause` describes.
+    pub fn failed(cause: impl ToString) -> Self {
+        Self::Failed(cause.to_string())
+    }
+}
+
 fn list(nodes: &[(String, String)]) -> String {
     nodes.iter().map(|(node, reason)| format!("\n  node `{}`: {reason}", node.escape_debug())).collect()
 }

@@ -1,5 +1,6 @@
 //! qcc as its users meet it: through the command line and the public API.
 
+mod authors;
 mod commands;
 mod data;
 mod evaluation;
