@@ -12,7 +12,7 @@ use super::print;
 use crate::error::{InFile, Result};
 use crate::files::{check_writable, extension};
 use crate::formats::{self, Format};
-use crate::{Compiler, Model, Profile, QuantizeOptions, Quantized, Repair, read_recipe, write_recipe};
+use crate::{Compiler, Mode, Model, Profile, QuantizeOptions, Quantized, Repair, read_recipe, write_recipe};
 
 /// A parser for one of `values` by its name, in any letter case.
 pub(super) fn one_of<T: Copy + Send + Sync + 'static>(
@@ -48,7 +48,7 @@ pub(super) struct Quantize {
     #[arg(long, value_name = "FILE.toml", help_heading = "Quality")]
     write_recipe: Option<PathBuf>,
     /// Write the model that simulates quantization in float, to train elsewhere
-    #[arg(long, conflicts_with_all = ["min_sqnr", "max_drop", "require_integer", "io"])]
+    #[arg(long, conflicts_with_all = ["min_sqnr", "max_drop", "require_integer", "io", "mode"])]
     simulated: bool,
     #[command(flatten)]
     samples: SampleFlags,
@@ -94,6 +94,9 @@ pub(super) struct QuantizeFlags {
     /// Whose rules to obey: a back end's name, onnx or tflite [default: OUT's format, else cpu]
     #[arg(long, value_name = "NAME")]
     target: Option<String>,
+    /// What is quantized; auto is static, but chooses per layer in a network with attention or recurrence
+    #[arg(long, default_value = "auto", ignore_case = true, value_parser = one_of(Mode::ALL, Mode::name))]
+    mode: Mode,
     /// The width of weights [default: 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(2..=8))]
     weight_bits: Option<u8>,
@@ -146,7 +149,7 @@ impl QuantizeFlags {
         options = self.rounding.into_iter().fold(options, QuantizeOptions::rounding);
         options = self.without.iter().copied().fold(options, QuantizeOptions::without);
         options = self.recipe.as_ref().map(read_recipe).transpose()?.into_iter().fold(options, QuantizeOptions::recipe);
-        let options = options.io(self.io).require_integer(self.require_integer);
+        let options = options.mode(self.mode).io(self.io).require_integer(self.require_integer);
         Ok(options.move_trained_grids(self.move_trained_grids).full_range_weights(self.full_range_weights))
     }
 
@@ -168,6 +171,10 @@ impl QuantizeFlags {
 }
 
 fn describe(model: &Model) -> String {
+    let metadata = model.graph().metadata();
+    if let Some((mode, layers)) = metadata.get("mode").zip(metadata.get("layers")) {
+        return format!("{mode} mode, with layers: {layers}");
+    }
     match model.float_ops().len() {
         0 => "integer-only".into(),
         count => format!("{count} nodes compute in float (`qcc inspect` says why)"),

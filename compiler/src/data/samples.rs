@@ -148,7 +148,10 @@ impl Samples {
             }
         };
         for (tensor, input) in tensors.iter().zip(&self.inputs).filter(|_| self.finite_only) {
-            if let Some(value) = first_non_finite(tensor) {
+            let is_faulty = |value: &f64| value.is_nan() || *value == f64::INFINITY;
+            let fault =
+                if input.is_mask { tensor.to_f64().into_iter().find(is_faulty) } else { first_non_finite(tensor) };
+            if let Some(value) = fault {
                 let error = Error::data(format!("input {} holds {value}", quoted(&input.name)));
                 return Err(self.blame(index, error.with_help("remove or repair this sample")));
             }

@@ -2,6 +2,7 @@
 
 mod float_ops;
 mod load_options;
+mod masks;
 mod summary;
 
 use std::collections::HashMap;
@@ -24,6 +25,8 @@ pub struct Port {
     pub name: String,
     /// Its elements and shape, which may have free dimensions.
     pub ty: TensorType,
+    /// Whether it is an input that is only added to attention scores, so that its data may hold −∞.
+    pub(crate) is_mask: bool,
 }
 
 /// A network at any stage: float, simulated, integer or a mixture. Cloning shares the weights.
@@ -80,14 +83,20 @@ impl Model {
 
     /// The inputs, in order.
     pub fn inputs(&self) -> Vec<Port> {
-        let port = |&value| Port { name: self.graph.value_name(value).into(), ty: self.graph.ty(value).clone() };
+        let port = |&value| Port {
+            name: self.graph.value_name(value).into(),
+            ty: self.graph.ty(value).clone(),
+            is_mask: masks::is_mask(&self.graph, value),
+        };
         self.graph.inputs().iter().map(port).collect()
     }
 
     /// The outputs, in order.
     pub fn outputs(&self) -> Vec<Port> {
         let outputs = self.graph.outputs().iter();
-        outputs.map(|output| Port { name: output.name.clone(), ty: self.graph.ty(output.value).clone() }).collect()
+        outputs
+            .map(|output| Port { name: output.name.clone(), ty: self.graph.ty(output.value).clone(), is_mask: false })
+            .collect()
     }
 
     /// The names of the nodes that compute in float.

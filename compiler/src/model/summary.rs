@@ -64,7 +64,7 @@ fn serialize_shape<S: Serializer>(shape: &[Dim], serializer: S) -> Result<S::Ok,
 }
 
 impl From<Port> for PortSummary {
-    fn from(Port { name, ty }: Port) -> Self {
+    fn from(Port { name, ty, .. }: Port) -> Self {
         let grid = ty.elem.per_tensor_grid().ok();
         let dtype = match ty.elem.dtype().name().split_at(1) {
             ("f", bits) => format!("float{bits}"),

@@ -3,13 +3,13 @@
 use qcc_ir::settings::Rules;
 use qcc_ir::{Graph, Role};
 use qcc_passes::quantize::{
-    Config, Conform, Dedupe, Equalize, FreezeRanges, InsertFakeQuant, Lower, MissingRanges, Observations, Quantizer,
-    Raise, RoundWeights, observe,
+    Config, Conform, Dedupe, Equalize, FreezeRanges, InsertFakeQuant, Lower, MissingRanges, Observations,
+    PrepareStatic, Quantizer, Raise, RoundWeights, Sampler, has_attention, observe,
 };
 use qcc_passes::{Context, Pass, PassError, Pipeline, RemarkKind};
 
 use super::sampler::Calibration;
-use super::{Profile, QuantizeOptions, Quantized, Repair, provenance};
+use super::{Mode, Profile, QuantizeOptions, Quantized, Repair, provenance};
 use crate::error::{Error, ErrorKind, Result, listed, quoted};
 use crate::{Compiler, Model};
 
@@ -80,12 +80,20 @@ impl<'a> Job<'a> {
 
     /// The float graph as it is calibrated: within the target's rules, and equalized.
     pub fn prepare(&mut self, mut graph: Graph) -> Result<Graph> {
+        if !matches!(self.options.mode, Mode::Auto | Mode::Static) {
+            let message = format!("the {} mode cannot be simulated or trained", self.options.mode.name());
+            return Err(Error::options(message).with_help("leave out --mode"));
+        }
         self.pass(&Conform::new(&self.config), &mut graph)?;
         // A profile's statistics are of the channels as they were.
         let equalizes = self.options.repairs(Repair::Equalize) && self.options.profile.is_none();
         if let Some(calibration) = self.calibration.as_ref().filter(|_| equalizes) {
             self.context.run(&Equalize::new(&self.config, calibration), &mut graph)?;
             self.repairs.push(Repair::Equalize);
+        }
+        if has_attention(&graph) && !self.has_trained_grids {
+            let sampler = self.calibration.as_ref().filter(|_| equalizes).map(|samples| samples as &dyn Sampler);
+            self.context.run(&PrepareStatic::new(&self.config, sampler), &mut graph)?;
         }
         Ok(graph)
     }

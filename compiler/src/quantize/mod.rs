@@ -1,6 +1,7 @@
 //! Quantizing a model: the passes in order, with the samples that they need.
 
 mod job;
+mod mode;
 mod options;
 mod profile;
 mod provenance;
@@ -9,6 +10,7 @@ mod recipe;
 mod sampler;
 
 pub(crate) use job::Job;
+pub use mode::Mode;
 pub use options::{QuantizeOptions, Repair};
 pub use profile::Profile;
 use qcc_ir::settings::Recipe;
@@ -42,6 +44,10 @@ impl Compiler {
     /// ```
     pub fn quantize(&self, model: Model, options: &QuantizeOptions) -> Result<Quantized> {
         Job::run(self, model, options, |job, graph| {
+            let mode = job.choose_mode(&graph)?;
+            if mode != Mode::Static {
+                return job.compress(graph, mode);
+            }
             let graph = job.prepare(graph)?;
             if options.min_sqnr.or(options.max_drop).is_some() {
                 return quality::reach(job, graph);

@@ -7,7 +7,7 @@ use qcc_ir::settings::{Method, Recipe, Settings};
 use qcc_passes::Pipeline;
 use qcc_passes::quantize::{Io, Quantizer};
 
-use super::Profile;
+use super::{Mode, Profile};
 use crate::{Dataset, SessionOptions};
 
 /// A way of winning back accuracy without training. All are on by default.
@@ -27,6 +27,7 @@ qcc_ir::word_attribute!(Repair { Equalize = "equalize", Search = "search", Compe
 /// How to quantize. The default is 8 bits, for the CPU, with no data.
 #[derive(Clone, Default)]
 pub struct QuantizeOptions {
+    pub(crate) mode: Mode,
     pub(crate) data: Option<Dataset>,
     pub(crate) profile: Option<Profile>,
     pub(crate) target: Option<String>,
@@ -47,6 +48,12 @@ pub struct QuantizeOptions {
 }
 
 impl QuantizeOptions {
+    /// What is quantized, and when its ranges are taken.
+    #[must_use]
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode, ..self }
+    }
+
     /// The samples to calibrate on. A model that carries its ranges needs none.
     #[must_use]
     pub fn calibration(self, data: Dataset) -> Self {

@@ -12,10 +12,12 @@ mod equalize;
 mod flow;
 mod insert;
 mod lower;
+mod modes;
 mod placement;
 mod raise;
 mod weights;
 
+pub use calibration::has_attention;
 pub use calibration::{
     Digest, FreezeRanges, MissingRanges, Observations, Profile, Quantizer, Sampler, Site, Statistics, observe,
 };
@@ -25,5 +27,6 @@ pub use dedupe::Dedupe;
 pub use equalize::Equalize;
 pub use insert::InsertFakeQuant;
 pub use lower::Lower;
+pub use modes::{Compress, Compression, PrepareStatic};
 pub use raise::Raise;
 pub use weights::RoundWeights;

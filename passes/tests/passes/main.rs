@@ -3,5 +3,6 @@
 mod cleanup;
 mod differentiate;
 mod manager;
+mod modes;
 mod quantize;
 mod recognize;

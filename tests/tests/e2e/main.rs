@@ -10,3 +10,4 @@ mod random_graphs;
 mod report;
 mod support;
 mod training;
+mod transformers;

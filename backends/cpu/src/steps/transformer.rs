@@ -2,6 +2,7 @@
 
 mod attention;
 mod dynamic;
+mod masks;
 mod rows;
 mod weight_only;
 
@@ -11,6 +12,7 @@ use crate::context::Context;
 use crate::step::Planned;
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    let choosers = [attention::plan, dynamic::plan, rows::quantize, rows::norm, rows::softmax, weight_only::plan];
+    let choosers =
+        [attention::plan, dynamic::plan, masks::plan, rows::quantize, rows::norm, rows::softmax, weight_only::plan];
     choosers.into_iter().find_map(|choose| choose(cx, id))
 }

@@ -6,3 +6,4 @@ mod harness;
 mod integer;
 mod layers;
 mod movement;
+mod transformer;

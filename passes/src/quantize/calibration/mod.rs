@@ -3,11 +3,14 @@
 mod freeze;
 mod methods;
 mod observe;
+mod padding;
 mod sampler;
 mod statistics;
 
 pub use freeze::{FreezeRanges, MissingRanges, Quantizer, Site};
 pub use observe::{Observations, Profile, observe};
+pub use padding::has_attention;
+pub(crate) use padding::masked_softmax;
 pub(crate) use sampler::watch;
 pub use sampler::{Digest, Sampler};
 pub use statistics::Statistics;

@@ -4,6 +4,7 @@ use std::any::Any;
 
 use qcc_ir::{Graph, Tensor, Value, interpret};
 
+use super::padding::{PaddedPositions, attention_masks};
 use crate::PassError;
 
 /// What a pass keeps of one sample's outputs.
@@ -48,7 +49,7 @@ impl Sampler for Vec<Vec<Tensor>> {
     }
 }
 
-/// Runs `graph` on `count` samples, and gives `digest` the tensors of the `watched` values.
+/// Runs `graph` on `count` samples, and gives `digest` the tensors of the `watched` values, less any padded positions.
 pub(crate) fn watch<T: Send + 'static>(
     sampler: &dyn Sampler,
     task: &str,
@@ -59,13 +60,18 @@ pub(crate) fn watch<T: Send + 'static>(
     mut consume: impl FnMut(T) + Send,
 ) -> Result<(), PassError> {
     let first = graph.outputs().len();
-    let distinct: indexmap::IndexSet<_> = watched.iter().copied().collect();
+    let masks = attention_masks(&graph);
+    let distinct: indexmap::IndexSet<_> = masks.iter().chain(watched).copied().collect();
     for (index, &value) in distinct.iter().enumerate() {
         graph.add_output(&format!("qcc.watched.{index}"), value);
     }
     let places: Vec<_> = watched.iter().filter_map(|value| distinct.get_index_of(value)).collect();
     let digest = |index, outputs: &[Tensor]| -> Digest {
-        Box::new(digest(index, &places.iter().map(|place| outputs[first + place].clone()).collect::<Vec<_>>()))
+        let padded = PaddedPositions::new(&outputs[first..][..masks.len()]);
+        Box::new(digest(
+            index,
+            &places.iter().map(|place| padded.remove_from(&outputs[first + place])).collect::<Vec<_>>(),
+        ))
     };
     sampler.run(task, &graph, count, &digest, &mut |digest| {
         digest.downcast().into_iter().for_each(|digest| consume(*digest))

@@ -130,8 +130,17 @@ fn table_rows(s: &Site, indices: &str) -> Result<Option<String>> {
 pub fn gather(s: &Site, op: &Gather) -> Result<()> {
     let (table, indices) = (s.operand(0)?, s.indices(1)?);
     if s.ty(0)?.elem.is_quantized() {
-        let rows =
-            s.op_with("Gather", &[&s.stored(table, &natural(s.ty(0)?.rank()))?, &indices], vec![int("axis", op.axis)]);
+        let is_narrow = |tensor: &&Tensor| tensor.elem().grid().is_some_and(|grid| grid.storage().bits() <= 4);
+        let stored = match s.graph.constant(table).filter(is_narrow) {
+            // ONNX Runtime gathers no 4-bit integers, but widens a constant once, as it loads.
+            Some(tensor) => {
+                s.require_opset(21);
+                let nibbles = s.draft.borrow_mut().constant(s.graph.value_name(table), tensor.clone(), true);
+                s.cast(&nibbles, tensor.dtype())
+            }
+            None => s.stored(table, &natural(s.ty(0)?.rank()))?,
+        };
+        let rows = s.op_with("Gather", &[&stored, &indices], vec![int("axis", op.axis)]);
         s.define(s.id.value(), rows, natural(s.node.ty().rank()));
         return Ok(());
     }

@@ -1,0 +1,140 @@
+//! `compress`: the modes in which activations stay in float, or get their ranges at run time.
+
+use qcc_ir::settings::GroupLimit;
+use qcc_ir::{Graph, NodeId, OpError, Value};
+
+use super::edits::{Choice, Edits};
+use super::layers::{Layer, layers_by_input};
+use super::noise::{Ranges, Trial};
+use super::rounding::Format;
+use super::row_sample::{RowSamples, sample_rows};
+use super::smoothing;
+use crate::quantize::{Config, Sampler};
+use crate::{Context, Pass, PassError};
+
+/// A layer takes a limit that makes it faster if its result keeps this many decibels, or loses less than one.
+const AMPLE_DECIBELS: f32 = 28.0;
+
+/// Below this, a layer's input stays in float.
+const LEAST_DECIBELS: f32 = 22.0;
+
+/// A layer that sees this many times fewer rows than the busiest costs too little to be worth any noise.
+const FEW_ROWS: usize = 8;
+
+/// What [`Compress`] does with the layers.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub enum Compression<'a> {
+    /// Half-size float weights.
+    Fp16,
+    /// Integer weights, which are widened as they are used.
+    WeightOnly,
+    /// Integer products, with each row's range taken at run time.
+    Dynamic,
+    /// Dynamic with outliers smoothed, or weight-only where these samples show that to be better.
+    Measured(&'a dyn Sampler),
+}
+
+/// Shrinks the weights and embedding tables of a float graph. Each node that it changes gets a remark.
+pub struct Compress<'a> {
+    compression: Compression<'a>,
+    config: &'a Config,
+}
+
+impl<'a> Compress<'a> {
+    /// Of a node's settings, `weight_bits` and `float` apply.
+    pub fn new(compression: Compression<'a>, config: &'a Config) -> Self {
+        Self { compression, config }
+    }
+
+    /// The width of the node's weights, unless it stays in float.
+    fn bits(&self, graph: &Graph, id: NodeId) -> Option<u8> {
+        let settings = self.config.settings(graph, id);
+        let is_float = settings.float == Some(true)
+            || self.config.rules.float_operators.iter().any(|op| op == graph[id].op().name());
+        (!is_float).then(|| settings.weight_bits.unwrap_or(8))
+    }
+
+    /// How `layers` multiply in integers, or why they do not.
+    fn choose(
+        &self,
+        graph: &Graph,
+        samples: &RowSamples,
+        input: Value,
+        layers: &[Layer],
+        bits: u8,
+    ) -> Result<Result<Choice, String>, OpError> {
+        let (required, depth) = (self.config.rules.required_limit, layers[0].weights().ncols());
+        let is_free =
+            |limit: &GroupLimit| depth.is_multiple_of(limit.span) && required.is_none_or(|r| limit.size >= r.size);
+        let is_shared = layers.iter().any(|layer| graph.only_use(layer.source).is_none());
+        let preferred = self.config.rules.preferred_limits.iter().copied().filter(|limit| is_free(limit) && !is_shared);
+        let measured = match self.compression {
+            Compression::Fp16 | Compression::WeightOnly => return Ok(Err(String::new())),
+            Compression::Measured(_) if bits < 8 => return Ok(Err(String::new())),
+            Compression::Measured(_) => samples.get(&input).and_then(|own| Some((own, own.rows()?))),
+            Compression::Dynamic => None,
+        };
+        let Some((sample, rows)) = measured else {
+            // With nothing to measure by, take only the mildest limit.
+            let limit = preferred.into_iter().next_back().or(required);
+            return Ok(Ok(Choice { limit, factors: None, note: String::new() }));
+        };
+        if samples.values().any(|other| other.count >= FEW_ROWS * sample.count) {
+            return Ok(Err(": it sees too few rows for integer products to save time".into()));
+        }
+        let format = |limit| Format { bits, in_blocks: false, limit };
+        let trial = Trial::new(layers, rows, &sample.peaks, Ranges::PerRow);
+        let energies = smoothing::typical_energies(&trial.rows);
+        let (factors, best) = smoothing::choose(graph, layers, energies, &trial, format(required))?;
+        if best < LEAST_DECIBELS {
+            return Ok(Err(format!(": 8-bit rows would leave {best:.0} dB")));
+        }
+        let mut chosen = (required, best);
+        for limit in preferred.map(Some) {
+            let decibels = trial.decibels(format(limit), factors.as_deref())?;
+            if decibels >= AMPLE_DECIBELS.min(best - 1.0) {
+                chosen = (limit, decibels);
+                break;
+            }
+        }
+        let note = format!("{}, {:.0} dB", if factors.is_some() { ", smoothed" } else { "" }, chosen.1);
+        Ok(Ok(Choice { limit: chosen.0, factors, note }))
+    }
+}
+
+impl Pass for Compress<'_> {
+    fn name(&self) -> &str {
+        "compress"
+    }
+
+    fn summary(&self) -> &str {
+        "Shrinks weights and embedding tables, and multiplies in integers with ranges taken at run time"
+    }
+
+    fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {
+        let (order, is_half) = (graph.live_order(), matches!(self.compression, Compression::Fp16));
+        let is_measured = order.iter().any(|&id| self.bits(graph, id) >= Some(8));
+        let sampler = if let Compression::Measured(sampler) = self.compression { Some(sampler) } else { None };
+        let samples = sample_rows(graph, sampler.filter(|_| is_measured))?;
+        let mut edits = Edits::default();
+        for (input, mut layers) in layers_by_input(graph).into_iter().filter(|_| !is_half) {
+            layers.retain(|layer| self.bits(graph, layer.node).is_some());
+            let widths: Vec<_> = layers.iter().filter_map(|layer| self.bits(graph, layer.node)).collect();
+            let Some(&least) = widths.iter().min() else { continue };
+            let choice = self
+                .choose(graph, &samples, input, &layers, least)
+                .map_err(|cause| cause.at(graph[layers[0].node].name()))?;
+            match choice {
+                Ok(choice) => edits.multiply_dynamically(graph, input, &layers, &widths, &choice, context)?,
+                Err(reason) => edits.multiply_in_float(graph, &layers, &widths, &reason, context)?,
+            }
+        }
+        for id in order {
+            if let Some(bits) = self.bits(graph, id).filter(|_| !edits.replaces(id)) {
+                edits.store_small(graph, id, (!is_half).then_some(bits), context)?;
+            }
+        }
+        Ok(edits.finish(graph)?)
+    }
+}

@@ -1,0 +1,59 @@
+//! The layers that multiply rows by a constant matrix.
+
+use indexmap::IndexMap;
+use ndarray::{ArrayView2, ShapeBuilder};
+use qcc_ir::ops::{Conv, MatMul, Padding};
+use qcc_ir::{Clamp, ElemType, Graph, NodeId, Tensor, Value};
+
+/// A matmul with constant `f32` weights, or a 1×1 convolution, which is the same thing.
+pub(super) struct Layer {
+    pub node: NodeId,
+    pub clamp: Clamp,
+    /// The constant that holds the weights.
+    pub source: Value,
+    tensor: Tensor,
+    shape: [usize; 2],
+    /// Whether the constant holds one column after another.
+    pub by_column: bool,
+}
+
+impl Layer {
+    fn of(graph: &Graph, id: NodeId) -> Option<Self> {
+        let (node, source) = (&graph[id], graph[id].operand(1)?);
+        let tensor =
+            graph.constant(source).filter(|tensor| *tensor.elem() == ElemType::F32 && !tensor.is_empty())?.clone();
+        let (clamp, by_column) = match (node.op_as::<MatMul>(), node.op_as::<Conv>()) {
+            (Some(matmul), _) if tensor.rank() == 2 => (matmul.clamp, matmul.transpose_b),
+            (_, Some(conv)) if is_pointwise(conv, tensor.shape()) => (conv.clamp, true),
+            _ => return None,
+        };
+        let (first, last) = (tensor.shape()[0], tensor.shape()[tensor.rank() - 1]);
+        let shape = if by_column { [first, last] } else { [last, first] };
+        Some(Self { node: id, clamp, source, tensor, shape, by_column })
+    }
+
+    /// The weights as `[columns, depth]`.
+    pub fn weights(&self) -> ArrayView2<'_, f32> {
+        let values = self.tensor.as_slice().expect("the weights are f32");
+        ArrayView2::from_shape(self.shape.set_f(!self.by_column), values).expect("the shape is the tensor's")
+    }
+}
+
+fn is_pointwise(conv: &Conv, weights: &[usize]) -> bool {
+    let is_unpadded = !matches!(conv.window.padding, Padding::Explicit(pads) if pads != [0; 4]);
+    conv.groups == 1
+        && conv.window.stride == [1, 1]
+        && is_unpadded
+        && weights[1..weights.len() - 1].iter().all(|&size| size == 1)
+}
+
+/// The layers that read each value, in the graph's order.
+pub(super) fn layers_by_input(graph: &Graph) -> IndexMap<Value, Vec<Layer>> {
+    let mut groups = IndexMap::<_, Vec<_>>::new();
+    for id in graph.live_order() {
+        if let Some((layer, input)) = Layer::of(graph, id).zip(graph[id].operand(0)) {
+            groups.entry(input).or_default().push(layer);
+        }
+    }
+    groups
+}

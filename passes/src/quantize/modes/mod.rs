@@ -1,0 +1,14 @@
+//! Quantizing that needs no calibrated ranges, and what a transformer needs before ranges are calibrated.
+
+mod compress;
+mod edits;
+mod layers;
+mod noise;
+mod prepare_static;
+mod rounding;
+mod row_sample;
+mod smoothing;
+mod stored;
+
+pub use compress::{Compress, Compression};
+pub use prepare_static::PrepareStatic;
