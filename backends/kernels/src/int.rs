@@ -12,6 +12,7 @@ mod filter;
 mod gather;
 mod lanes;
 mod limit;
+mod memory;
 mod order;
 mod panels;
 mod product;

@@ -3,17 +3,14 @@
 
 use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::dot::{Job, Kernel};
 use super::limit::{Extra, pad_columns};
+use super::memory::Memory;
 
 /// The most columns in a panel of any kernel.
 const WIDEST: usize = 32;
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Line([u8; 64]);
 
 /// Rows of activations in the form that a kernel wants.
 #[derive(Clone, Copy)]
@@ -32,8 +29,8 @@ pub(super) struct Panels {
     /// The weights in a column, before padding.
     terms: usize,
     depth: usize,
-    lines: Vec<Line>,
-    /// The bytes of `lines` that are in use.
+    memory: Memory,
+    /// The bytes of `memory` that are in use.
     used: usize,
     panels: Vec<Panel>,
     extras: Vec<Extra>,
@@ -53,8 +50,8 @@ impl Panels {
     pub fn new(kernel: &'static Kernel, terms: usize, columns: usize) -> Self {
         let depth = terms.next_multiple_of(kernel.step);
         let bytes = depth * columns * kernel.weight_size;
-        let lines = bytemuck::zeroed_vec(bytes.div_ceil(size_of::<Line>()));
-        Self { kernel, terms, depth, lines, used: 0, panels: Vec::new(), extras: Vec::new() }
+        let memory = Memory::new(bytes);
+        Self { kernel, terms, depth, memory, used: 0, panels: Vec::new(), extras: Vec::new() }
     }
 
     pub fn kernel(&self) -> &'static Kernel {
@@ -99,7 +96,7 @@ impl Panels {
             starts[index] = start(index).wrapping_sub(if kernel.row_terms.is_some() { column_term(column) } else { 0 });
         }
 
-        let bytes = &mut cast_slice_mut::<_, u8>(&mut self.lines)[self.used..][..depth * width * kernel.weight_size];
+        let bytes = &mut self.memory[self.used..][..depth * width * kernel.weight_size];
         match (kernel.weight_size, kernel.group) {
             (1, 1) => interleave::<_, 1>(&weights, padded, width, bytes, |weight| weight as u8),
             (1, 2) => interleave::<_, 2>(&weights, padded, width, bytes, |weight| weight as u8),
@@ -157,11 +154,11 @@ impl Panels {
             sums_stride: stride,
             ahead: std::ptr::null(),
         };
-        let mut room = stride;
+        let (packed, mut room) = (self.memory.as_ptr(), stride);
         for panel in &self.panels[panels] {
             room = room.checked_sub(panel.width).expect("the panels fit a row of sums");
             let step_bytes = panel.width * kernel.weight_size;
-            job.weights = self.lines.as_ptr().cast::<u8>().wrapping_add(panel.offset + part.start * step_bytes);
+            job.weights = packed.wrapping_add(panel.offset + part.start * step_bytes);
             job.ahead = job.weights.wrapping_add(depth * step_bytes);
             (job.full, job.start) = (panel.width > kernel.lanes, &panel.start);
             if !self.extras.is_empty() {

@@ -113,14 +113,12 @@ impl Winograd {
 
     /// How many tiles to transform at a time: their points should stay in cache, and use each weight many times.
     fn block_tiles(&self) -> usize {
-        let tiles = if self.panels.bytes() <= 32 << 10 {
-            8
-        } else if self.panels.bytes() <= 320 << 10 {
-            16
-        } else {
-            52
+        let tiles: usize = match self.panels.bytes() >> 10 {
+            ..=32 => 8,
+            33..=320 => 28,
+            _ => 52,
         };
-        usize::next_multiple_of(tiles, self.panels.kernel().rows)
+        tiles.next_multiple_of(self.panels.kernel().rows)
     }
 }
 

@@ -326,6 +326,13 @@ fn winograd_is_used_only_while_its_results_fit() {
 }
 
 #[test]
+fn weights_of_several_megabytes_are_exact() {
+    let mut rng = Rng::with_seed(5);
+    let case = Case::new(&mut rng, matrix_rows(2), [2100, 1030, 1], Storage::U8);
+    case.check(&mut rng, &mut [Pool::new(1), Pool::new(2)]);
+}
+
+#[test]
 fn fault_01_two_large_products_do_not_saturate() {
     let case = Case::filled(matrix_rows(1), [2, 1, 1], 255, |_| 127);
     for isa in Isa::available() {

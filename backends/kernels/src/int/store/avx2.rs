@@ -224,21 +224,28 @@ fn write<F: Finish>(range: ByteRange, multipliers: &[f32], runs: Runs<'_, i32>, 
         // Down the runs first, so that the multipliers stay in registers.
         while left >= 32 {
             let multipliers = from(column);
-            match count {
-                1 => first.write_32(multipliers),
-                _ => each_run(first).for_each(|cursor| cursor.write_32(multipliers)),
+            if count == 1 {
+                first.write_32(multipliers);
+            } else {
+                for cursor in each_run(first) {
+                    cursor.write_32(multipliers);
+                }
             }
             (first, left, column) = (first.moved(32, 32), left - 32, column + advance);
             column -= if column >= width { width } else { 0 };
         }
         if left >= 16 {
             let [multipliers, _] = from(column);
-            each_run(first).for_each(|cursor| cursor.write_16(multipliers));
+            for cursor in each_run(first) {
+                cursor.write_16(multipliers);
+            }
             (first, left, column) = (first.moved(16, 16), left - 16, column + 16);
         }
         if left > 0 {
             let [multipliers, _] = from(column);
-            each_run(first).for_each(|cursor| cursor.write_few(left, multipliers));
+            for cursor in each_run(first) {
+                cursor.write_few(left, multipliers);
+            }
         }
     }
 }
