@@ -124,19 +124,17 @@ fn apply<S: Integers>(
 fn count_clashes<S>(_: S, inputs: &[i16], columns: usize) -> Clashes {
     let input = |index: usize| &inputs[index * columns..][..columns];
     let mut clashes = [[[0; 2]; RUN]; RUN];
-    for a in 0..RUN {
-        for b in 0..a {
-            let mut counts = [0, 0];
-            for (a, b) in input(a).chunks(1 << 15).zip(input(b).chunks(1 << 15)) {
-                let (mut same, mut opposite) = (0_u16, 0_u16);
-                for (&a, &b) in a.iter().zip(b) {
-                    same += u16::from((a + b).abs() > 128);
-                    opposite += u16::from((a - b).abs() > 128);
-                }
-                counts = [counts[0] + u32::from(same), counts[1] + u32::from(opposite)];
+    for (a, b) in pairs_below(RUN) {
+        let mut counts = [0, 0];
+        for (a, b) in input(a).chunks(1 << 15).zip(input(b).chunks(1 << 15)) {
+            let (mut same, mut opposite) = (0_u16, 0_u16);
+            for (&a, &b) in a.iter().zip(b) {
+                same += u16::from((a + b).abs() > 128);
+                opposite += u16::from((a - b).abs() > 128);
             }
-            (clashes[a][b], clashes[b][a]) = (counts, counts);
+            counts = [counts[0] + u32::from(same), counts[1] + u32::from(opposite)];
         }
+        (clashes[a][b], clashes[b][a]) = (counts, counts);
     }
     // -128 has no negative in a byte.
     let fixed: [bool; RUN] = std::array::from_fn(|index| input(index).contains(&-128));
@@ -144,6 +142,11 @@ fn count_clashes<S>(_: S, inputs: &[i16], columns: usize) -> Clashes {
         (0..RUN).filter(|&b| b != a && fixed[b]).for_each(|b| clashes[b][1] = u32::MAX);
     }
     clashes
+}
+
+/// Each two different numbers below `end`, once.
+fn pairs_below(end: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..end).flat_map(|first| (0..first).map(move |second| (first, second)))
 }
 
 /// Pairs up the first `len` inputs, trading partners between two pairs for as long as that lessens the clashes.
@@ -159,7 +162,7 @@ fn best_pairs(clashes: &Clashes, len: usize) -> Vec<[usize; 2]> {
     }
     let mut improved = true;
     while std::mem::take(&mut improved) {
-        for (first, second) in (0..len / 2).flat_map(|first| (0..first).map(move |second| (first, second))) {
+        for (first, second) in pairs_below(len / 2) {
             let ([a, b], [c, d]) = (pairs[first], pairs[second]);
             let choices = [[[a, b], [c, d]], [[a, c], [b, d]], [[a, d], [b, c]]];
             let best = choices.into_iter().min_by_key(|&[one, other]| cost(one) + cost(other)).expect("three");
