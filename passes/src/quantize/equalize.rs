@@ -12,12 +12,14 @@ use super::placement::Placement;
 use super::{Config, flow};
 use crate::{Context, Pass, PassError};
 
-/// Only each channel's rough size is needed. Calibration then sets the ranges from every sample.
-const SAMPLES: usize = 16;
+/// Only each channel's rough size is needed, so a large model measures it on few samples.
+const SAMPLES: std::ops::RangeInclusive<usize> = 16..=128;
+/// The multiply-adds that measuring may take, within those counts.
+const MEASURING_BUDGET: usize = 1 << 35;
 /// How much of the weights' rounding noise is left once errors are compensated.
 const WEIGHT_NOISE_LEFT: f64 = 0.5;
 /// A channel scaled up under an upper bound keeps this much room below it.
-const HEADROOM: f32 = 1.5;
+const HEADROOM: f32 = 1.15;
 
 /// Scales each small channel up in the layers that write it, and down in those that read it.
 ///
@@ -53,7 +55,7 @@ impl Pass for Equalize<'_> {
             "equalizing",
             graph.clone(),
             &watched,
-            SAMPLES.min(self.sampler.count()),
+            affordable_samples(graph).min(self.sampler.count()),
             digest,
             |sizes| {
                 watched.iter().zip(sizes).for_each(|(&value, sizes)| seen.entry(value).or_default().push(sizes));
@@ -75,6 +77,16 @@ impl Pass for Equalize<'_> {
         }
         Ok(())
     }
+}
+
+fn affordable_samples(graph: &Graph) -> usize {
+    let cost = |id: NodeId| {
+        let (weights, pixels) = (graph.ty(graph[id].operand(1)?), graph[id].ty().shape.split_last()?.1);
+        Some(weights.element_count()?.saturating_mul(qcc_ir::Dim::product(pixels.iter().skip(1)).fixed()?))
+    };
+    let layers = graph.live_order().into_iter().filter(|&id| Weights::is_layer(graph, id));
+    let total = layers.map(|id| cost(id).unwrap_or(MEASURING_BUDGET)).fold(1, usize::saturating_add);
+    (MEASURING_BUDGET / total).clamp(*SAMPLES.start(), *SAMPLES.end())
 }
 
 /// Each channel's largest size and variance.
@@ -154,7 +166,9 @@ impl Weights {
             graph.constant(value).is_some_and(|tensor| *tensor.elem() == ElemType::F32 && !tensor.is_empty())
         };
         let is_matrix = graph[id].is::<MatMul>() && graph[id].operand(1).is_some_and(|b| graph.ty(b).rank() == 2);
-        (graph[id].is::<Conv>() || is_matrix) && graph[id].present_operands().skip(1).all(is_constant)
+        // Scaling shared weights would store them twice.
+        let owns_weights = graph[id].operand(1).is_some_and(|weights| graph.only_use(weights).is_some());
+        (graph[id].is::<Conv>() || is_matrix) && owns_weights && graph[id].present_operands().skip(1).all(is_constant)
     }
 
     fn of(graph: &Graph, id: NodeId) -> Self {

@@ -44,6 +44,10 @@ impl Pass for Lower {
 
     fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {
         graph.remove_dead();
+        // Another scheme may not be able to express the scales of what the graph computes in float.
+        if self.keeps_fake_quant && graph.rounding() != qcc_ir::Rounding::Float {
+            return Ok(());
+        }
         if let Some(config) = &self.config {
             graph.set_rounding(config.rules.rounding);
             if config.io != Io::Float {
@@ -119,7 +123,8 @@ impl<'a> Lowering<'a> {
             return Ok(flow::add_constant_like(new, x, integers));
         }
         let name = name.strip_suffix(".fq").map_or(name.to_owned(), |stem| format!("{stem}.q"));
-        if own.is_some_and(Grid::is_per_tensor) && grid.is_per_tensor() {
+        // A requantize can round a tie the other way, which a model that is only being run should not.
+        if own.is_some_and(Grid::is_per_tensor) && grid.is_per_tensor() && !self.pass.keeps_fake_quant {
             return new.add_as(&name, Requantize, &[x], grid.clone());
         }
         let x = self.real(new, x)?;
@@ -149,9 +154,16 @@ impl<'a> Lowering<'a> {
             config.settings(old, id).float == Some(true)
                 || config.rules.float_operators.iter().any(|name| name == node.op().name())
         });
-        let grid = self.result_grid(id).filter(|_| flow::computes(old, id) && !stays_float)?.clone();
+        // With no grid after it, a product still runs faster on integers, if it is only to be run.
+        let in_float = (self.pass.keeps_fake_quant && flow::weight(old, id).is_some()).then_some(ElemType::F32);
+        let elem = self
+            .result_grid(id)
+            .cloned()
+            .map(ElemType::from)
+            .or(in_float)
+            .filter(|_| flow::computes(old, id) && !stays_float)?;
         let lowered = self.with_integer_bias(new, id, operands).map_err(|cause| cause.at(node.name()));
-        match lowered.and_then(|operands| new.insert(node.with_operands(operands).declaring([grid.into()]))) {
+        match lowered.and_then(|operands| new.insert(node.with_operands(operands).declaring([elem]))) {
             Ok(lowered) => Some(lowered.value()),
             Err(error) => {
                 self.context.warn(node.name(), format!("stays in float: {}", error.cause()));

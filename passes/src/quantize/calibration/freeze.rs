@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use qcc_ir::ops::{AvgPool, Clip, FakeQuant, Input, Reduce, ReduceKind};
+use qcc_ir::ops::{AvgPool, Clip, FakeQuant, Input, Reduce, ReduceKind, Unary};
 use qcc_ir::settings::{Method, Settings};
-use qcc_ir::{Granularity, Graph, Grid, NodeId, OpError, Role, Storage, Tensor, ensure};
+use qcc_ir::{Clamp, Granularity, Graph, Grid, NodeId, OpError, Role, Storage, Tensor, ensure};
 
 use super::{Profile, Statistics, methods, range_name};
 use crate::quantize::{Config, flow};
@@ -24,6 +24,8 @@ pub struct Site<'a> {
     pub settings: Settings,
     /// The bounds of its operator, if that has any.
     pub bounds: Option<(f32, f32)>,
+    /// What its bounds or its fused activation let through.
+    clamp: Clamp,
     is_input: bool,
     config: &'a Config,
 }
@@ -53,8 +55,9 @@ impl Site<'_> {
         let levels = (i64::from(self.storage.max()) - i64::from(self.storage.min()) + 1).min(1 << 16) as u32;
         let range = methods::choose(statistics, method, percentile, limits, levels, self.symmetric);
         // Inputs often lie on a grid of their own, such as pixels, which their whole range keeps.
-        let is_near = range.1 - range.0 > 0.7 * (limits.1 - limits.0);
-        Ok(if self.is_input && is_near && self.settings.method.is_none() { limits } else { range })
+        let is_near = (0.7..1.1).contains(&((range.1 - range.0) / (limits.1 - limits.0)));
+        let (min, max) = if self.is_input && is_near && self.settings.method.is_none() { limits } else { range };
+        Ok((self.clamp.apply(min), self.clamp.apply(max)))
     }
 }
 
@@ -85,7 +88,7 @@ pub struct MissingRanges {
 
 /// Gives each fake-quant that has range variables a fixed grid, and removes the variables.
 ///
-/// Where the profile has nothing, an operator's bounds or its operand's grid may still give a range. Otherwise the
+/// Where the profile has nothing, an operator's bounds or a neighbour's grid may still give a range. Otherwise the
 /// pass fails with [`MissingRanges`].
 pub struct FreezeRanges<'a> {
     config: &'a Config,
@@ -108,6 +111,7 @@ impl<'a> FreezeRanges<'a> {
         let (Some(op), Some(x)) = (graph[id].op_as::<FakeQuant>(), graph[id].operand(0)) else { return Ok(None) };
         let producer = &graph[x.node()];
         let bounds = if let Role::Bounded { min, max } = producer.op().role() { Some((min, max)) } else { None };
+        let clamp = bounds.map(|(min, max)| Clamp { min, max }).or(producer.op().fused_clamp()).unwrap_or_default();
         let (settings, is_input) = (self.config.settings(graph, x.node()), producer.is::<Input>());
         let site = Site {
             name,
@@ -115,6 +119,7 @@ impl<'a> FreezeRanges<'a> {
             symmetric: op.symmetric,
             settings,
             bounds,
+            clamp,
             is_input,
             config: self.config,
         };
@@ -144,11 +149,32 @@ impl<'a> FreezeRanges<'a> {
             .filter(|_| averages || producer.is::<Clip>())
             .and_then(|x| flow::upstream_grid(graph, x));
         let grid = bounds.map(|bounds| site.cover(bounds)).transpose()?.or(operand.cloned());
+        let grid = match (grid, range_that_matters(graph, id)) {
+            (None, Some(range)) => {
+                Some(Site { storage: self.config.activation_storage(&site.settings, true)?, ..site }.cover(range)?)
+            }
+            (grid, _) => grid,
+        };
         grid.iter().for_each(|grid| {
-            context.applied(name, format!("no data gives its range, so it takes the {grid} that its operator implies"))
+            context.applied(name, format!("no data gives its range, so it takes the {grid} that its neighbours imply"))
         });
         Ok(grid)
     }
+}
+
+/// Where a function with a trained grid is the only reader: the range beyond which its rounded result stays the same.
+///
+/// Frameworks treat such a function, as in conv and leaky relu, as part of the layer, and train no range before it.
+fn range_that_matters(graph: &Graph, id: NodeId) -> Option<(f32, f32)> {
+    const FARTHEST: f64 = 1e4;
+    let reader = graph.only_reader(id.value())?;
+    let (function, grid) = (graph[reader].op_as::<Unary>()?, flow::downstream_grid(graph, reader.value(), |_| false)?);
+    let level = |x: f64| grid.quantize(function.apply(x) as f32);
+    let end = |far: f64| {
+        let inwards = std::iter::successors(Some(far), |x| Some(x * 0.99)).take(2000);
+        inwards.take_while(|&x| level(x) == level(far)).last().filter(|end| end.abs() < FARTHEST / 2.0)
+    };
+    Some((end(-FARTHEST)? as f32, end(FARTHEST)? as f32))
 }
 
 impl Pass for FreezeRanges<'_> {

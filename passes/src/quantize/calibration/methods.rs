@@ -9,9 +9,9 @@ type Range = (f32, f32);
 /// A sample is an outlier if it reaches this many times as far as nearly all the others.
 const OUTLIER_REACH: f32 = 16.0;
 /// Clipping errors share a sign and add up downstream, where rounding errors cancel.
-const CLIPPING_WEIGHT: f64 = 4.0;
+const CLIPPING_WEIGHT: f64 = 2.5;
 
-/// The range that `method` gives a grid of `levels` levels, within `limits`.
+/// The range that `method` gives a grid of `levels` levels, from the values within `limits`.
 pub(super) fn choose(
     statistics: &Statistics,
     method: Method,
@@ -38,7 +38,12 @@ pub(super) fn choose(
                 / if limits.0 < 0.0 && limits.1 > 0.0 { 2.0 } else { 1.0 };
             (past(bins.iter(), spare).min(0.0), past(bins.iter().rev(), spare).max(0.0))
         }
-        Method::Mse => search(limits, |range| squared_error(&bins, range, step(range))),
+        Method::Mse => {
+            let seen = bins.iter().map(|&(x, count)| (x, count as f64));
+            let points: Vec<_> = seen.chain(unseen_tails(statistics, limits)).collect();
+            let reach = points.iter().fold(limits, |(min, max), point| (min.min(point.0), max.max(point.0)));
+            search(reach, |range| squared_error(&points, range, step(range)))
+        }
         Method::Entropy => search(limits, |range| divergence(&bins, range, step(range))),
         _ => limits,
     }
@@ -54,6 +59,26 @@ pub(super) fn without_outliers(statistics: &Statistics) -> Range {
         return (min, max);
     }
     (min.max(2.0 * usual.0), max.min(2.0 * usual.1))
+}
+
+/// The values that as many new samples are likely to bring beyond `limits`, with their expected counts.
+///
+/// About one lies past each end, by a distance that falls off as the samples' own extremes do. In a small tensor,
+/// clipping it would cost more than all the rounding.
+fn unseen_tails(statistics: &Statistics, limits: Range) -> Vec<(f32, f64)> {
+    let [lows, mut highs] = statistics.sample_extremes();
+    highs.reverse();
+    let farthest = (statistics.sample_count() as f64 / 4.0).clamp(1.0, 16.0).floor();
+    let tail = |(extremes, end): (Vec<(f32, u64)>, f32)| {
+        let within = |x: f32| x.max(limits.0).min(limits.1);
+        let threshold = within(past(extremes.iter(), farthest));
+        let beyond = extremes.iter().take_while(|bin| within(bin.0).abs() > threshold.abs());
+        let mean_excess =
+            beyond.map(|&(x, count)| (within(x) - threshold) * count as f32).sum::<f32>() / farthest as f32;
+        let steps = if statistics.sample_count() > 3 && (end + 6.0 * mean_excess).is_finite() { 0..6u8 } else { 0..0 };
+        steps.map(move |step| (end + (f32::from(step) + 0.5) * mean_excess, 0.63 * 0.37f64.powi(step.into())))
+    };
+    [(lows, limits.0), (highs, limits.1)].into_iter().flat_map(tail).collect()
 }
 
 fn total(bins: &[(f32, u64)]) -> f64 {
@@ -85,13 +110,13 @@ fn search(limits: Range, cost: impl Fn(Range) -> f64) -> Range {
     best.0
 }
 
-pub(super) fn squared_error(bins: &[(f32, u64)], (min, max): Range, step: f64) -> f64 {
+fn squared_error(points: &[(f32, f64)], (min, max): Range, step: f64) -> f64 {
     let error = |x: f32| {
         let clipped = f64::from(x - x.max(min).min(max));
         // A value well within the first step rounds to zero, and loses only itself.
         (step * step / 12.0).min(f64::from(x) * f64::from(x)) + CLIPPING_WEIGHT * clipped * clipped
     };
-    bins.iter().map(|&(x, count)| error(x) * count as f64).sum()
+    points.iter().map(|&(x, count)| error(x) * count).sum()
 }
 
 /// The Kullback–Leibler divergence from the clipped values to their rounded form, on cells of a quarter step.
