@@ -13,6 +13,7 @@ mod demo;
 mod eval;
 mod flags;
 mod inspect;
+mod operators;
 mod opt;
 mod print;
 mod quantize;
@@ -73,6 +74,8 @@ enum Command {
     Inspect(inspect::Inspect),
     /// Run named passes and print the IR
     Opt(opt::Opt),
+    /// List the operators that qcc reads and has
+    Operators,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -100,6 +103,7 @@ impl Command {
             Self::Report(command) => command.run(compiler),
             Self::Inspect(command) => command.run(compiler),
             Self::Opt(command) => command.run(compiler),
+            Self::Operators => operators::run(&compiler),
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Arguments::command(), "qcc", &mut script);

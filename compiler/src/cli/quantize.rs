@@ -106,6 +106,9 @@ pub(super) struct QuantizeFlags {
     /// The types of the model's inputs and outputs
     #[arg(long, default_value = "float", ignore_case = true, value_parser = one_of(Io::ALL, Io::name))]
     io: Io,
+    /// The axis order of the written model's image inputs and outputs; the samples keep the source's [default: the source's]
+    #[arg(long, value_name = "LAYOUT", ignore_case = true)]
+    io_layout: Option<crate::Layout>,
     /// Fail, naming each node, unless the result is integer-only
     #[arg(long)]
     require_integer: bool,
@@ -157,7 +160,9 @@ impl QuantizeFlags {
     pub fn save(&self, compiler: &Compiler, quantized: &Quantized, source: &Path, output: &Path) -> Result<()> {
         quantized.remarks.iter().filter(|_| self.remarks).for_each(print::remark);
         let before = formats::stored_bytes(source);
-        quantized.model.save_with(output, compiler.progress())?;
+        let rearranged =
+            self.io_layout.map(|layout| quantized.model.with_io_layout(layout)).transpose().in_file(source)?;
+        rearranged.as_ref().unwrap_or(&quantized.model).save_with(output, compiler.progress())?;
         let sizes = before.zip(formats::stored_bytes(output)).map(|(before, after)| {
             format!(", {} ({:.1}% of the source)", crate::text::byte_size(after), 100.0 * after as f64 / before as f64)
         });

@@ -11,6 +11,7 @@ use std::io::Read;
 use std::path::Path;
 
 use qcc_ir::{Graph, Registry};
+pub(crate) use tflite::operator_names as tflite_operator_names;
 
 pub(crate) use onnx::FULL_RANGE_KEY;
 

@@ -1,5 +1,6 @@
 //! A model: a graph, and the file that it came from.
 
+mod edge_layout;
 mod float_ops;
 mod load_options;
 mod masks;
@@ -64,6 +65,11 @@ impl Model {
         let path = path.as_ref();
         let _span = tracing::info_span!("save", name = %path.display()).entered();
         formats::save(&self.graph, path, progress).in_file(path)
+    }
+
+    /// The model with each image among its inputs and outputs in this layout. It is an error if there is none.
+    pub fn with_io_layout(&self, layout: crate::Layout) -> Result<Self> {
+        Ok(self.with_graph(edge_layout::with_layout(&self.graph, layout).map_err(|error| self.blame(error))?))
     }
 
     /// The graph.

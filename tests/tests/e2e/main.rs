@@ -6,6 +6,8 @@ mod data;
 mod evaluation;
 mod images;
 mod manual;
+mod onnx;
+mod operators;
 mod quantize_faults;
 mod quantize_options;
 mod random_graphs;

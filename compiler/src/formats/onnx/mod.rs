@@ -7,4 +7,4 @@ mod names;
 mod proto;
 
 pub(crate) use export::{FULL_RANGE_KEY, rules, save};
-pub(crate) use import::{Deferred, load};
+pub(crate) use import::{Deferred, load, operator_names};

@@ -7,3 +7,4 @@ mod import;
 pub(crate) use export::rules;
 pub(super) use export::save;
 pub(super) use import::load;
+pub(crate) use import::operator_names;

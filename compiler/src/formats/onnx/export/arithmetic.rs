@@ -54,6 +54,9 @@ pub fn binary(s: &Site, op: &Binary) -> Result<()> {
     let (a, b) = (&*s.input_in(0, &order)?, &*s.input_in(1, &order)?);
     let floored = || s.op("Floor", &[&s.op("Div", &[a, b])]);
     let y = match op.kind {
+        BinaryKind::Pow if !dtype.is_float() => {
+            s.cast(&s.op("Pow", &[&s.cast(a, DType::I64), &s.cast(b, DType::I64)]), dtype)
+        }
         BinaryKind::NotEqual => s.op("Not", &[&s.op("Equal", &[a, b])]),
         BinaryKind::Rem => s.op_with("Mod", &[a, b], vec![int("fmod", 1)]),
         BinaryKind::Mod if dtype.is_float() => s.op("Sub", &[a, &s.op("Mul", &[&floored(), b])]),

@@ -2,9 +2,9 @@
 
 use qcc_ir::ops::{
     AvgPool, BatchNorm, Conv, ConvTranspose, Dequantize, DynamicMatMul, GridSample, Interpolation, LayerNorm, MatMul,
-    MaxPool, PadMode, Padding, Resize, Window,
+    MaxPool, PadMode, Padding, Quantize, Resize, Window,
 };
-use qcc_ir::{DType, Granularity, Grid, OpError, Storage, Tensor, Value};
+use qcc_ir::{DType, Granularity, Grid, OpError, Role, Storage, Tensor, Value};
 
 use super::draft::{float, int, ints, text};
 use super::saturation;
@@ -14,19 +14,30 @@ use crate::formats::onnx::names::{COORDINATES, NEAREST, name_of};
 use crate::formats::onnx::proto::Attribute;
 
 impl Site<'_> {
-    /// The quantized value that `value` is, or is the dequantization of.
-    fn behind(&self, value: Value) -> Value {
-        let node = &self.graph[value.node()];
-        node.operand(0).filter(|_| node.is::<Dequantize>()).unwrap_or(value)
+    /// Whether the data is bytes, or floats that a runtime can trace back to bytes.
+    fn reads_bytes(&self) -> bool {
+        let earlier = |&value: &Value| {
+            let node = &self.graph[value.node()];
+            node.operand(0).filter(|_| node.is::<Dequantize>() || node.op().role() == Role::MovesValues)
+        };
+        std::iter::successors(self.node.operand(0), earlier).any(|value| self.graph.ty(value).elem.dtype().size() == 1)
+    }
+
+    /// The integers of weights that are a constant, or conversions of one.
+    fn integer_weights(&self) -> Option<(&str, Tensor)> {
+        let before = |value: Value| self.graph[value.node()].operand(0);
+        let weights = self.node.operand(1)?;
+        let stored = self.graph.producer::<Dequantize>(weights).and(before(weights)).unwrap_or(weights);
+        let source = self.graph.producer::<Quantize>(stored).and(before(stored)).unwrap_or(stored);
+        let integers = self.graph.constant(source)?.converted(self.graph.ty(stored).elem.clone()).ok()?;
+        Some((self.graph.value_name(source), integers))
     }
 
     /// The weights in `order`, in a type that ONNX Runtime multiplies exactly. `axis` holds their output channels.
     fn weights(&self, order: &[usize], axis: usize) -> Result {
-        let (data, weights) = (self.behind(self.operand(0)?), self.behind(self.operand(1)?));
-        let takes_bytes = self.graph.ty(data).elem.dtype().size() == 1 && !self.keeps_full_range;
-        match self.graph.constant(weights).filter(|tensor| takes_bytes && saturation::may_saturate(tensor, axis)) {
-            Some(tensor) => self
-                .dequantized_constant(self.graph.value_name(weights), saturation::unsigned(tensor)?.transposed(order)?),
+        let integers = (self.reads_bytes() && !self.keeps_full_range).then(|| self.integer_weights()).flatten();
+        match integers.filter(|(_, tensor)| saturation::may_saturate(tensor, axis)) {
+            Some((name, tensor)) => self.dequantized_constant(name, saturation::unsigned(&tensor)?.transposed(order)?),
             None => self.input_in(1, order),
         }
     }
@@ -53,15 +64,20 @@ impl Site<'_> {
         let mut attributes = vec![ints("kernel_shape", kernel), ints("strides", self.spatial(&window.stride))];
         let is_dilated = window.dilation != [1, 1];
         attributes.extend(is_dilated.then(|| ints("dilations", self.spatial(&window.dilation))));
-        attributes.extend(window.ceil.then(|| int("ceil_mode", 1)));
+
         let pads = |before: [usize; 2], after| ints("pads", &[self.spatial(&before), self.spatial(&after)].concat());
         let mut sizes = self.ty(0)?.clone();
         sizes.shape[0] = 1.into();
+        let taps = [if kernel.len() == 2 { kernel[0] } else { 1 }, kernel[kernel.len() - 1]];
+        // Older operator sets count a last window that lies wholly on padding, so rounding up is left out if it can be.
+        let mut rounded_down = *window;
+        rounded_down.ceil = false;
+        let differs = |sizes: Vec<usize>| window.geometry(&sizes, taps) != rounded_down.geometry(&sizes, taps);
+        attributes.extend((window.ceil && sizes.fixed_shape().is_none_or(differs)).then(|| int("ceil_mode", 1)));
         attributes.push(match (window.padding, sizes.fixed_shape()) {
             (Padding::Explicit([top, left, bottom, right]), _) => pads([top, left], [bottom, right]),
             (_, Some(sizes)) => {
-                let height = if kernel.len() == 2 { kernel[0] } else { 1 };
-                let placed = window.geometry(&sizes, [height, kernel[kernel.len() - 1]])?;
+                let placed = window.geometry(&sizes, taps)?;
                 pads(placed.pad_before, placed.pad_after)
             }
             _ if is_dilated => return lacks("\"same\" padding with both dilation and a free size"),
@@ -84,6 +100,9 @@ impl Site<'_> {
 }
 
 pub fn conv(s: &Site, op: &Conv) -> Result<()> {
+    if !s.real_dtype()?.is_float() {
+        return lacks("a convolution of plain integers");
+    }
     let shape = s.weight_shape()?;
     let (rank, order) = (shape.len(), channels_first(shape.len()));
     let mut attributes = s.window(&op.window, &shape[1..rank - 1])?;

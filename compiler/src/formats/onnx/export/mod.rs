@@ -9,6 +9,7 @@ mod prepare;
 mod recurrent;
 mod saturation;
 mod site;
+mod unsigned;
 mod writer;
 
 use std::io::Write;
@@ -38,6 +39,8 @@ pub(crate) const FULL_RANGE_KEY: &str = "full_range_weights";
 pub(crate) fn rules() -> Rules {
     let mut rules = Rules::default();
     rules.required_limit = Some(saturation::LIMIT);
+    // It has no 16-bit kernels, so widening the last layers would run them in float.
+    rules.mixed_widths = false;
     rules
 }
 
@@ -98,7 +101,10 @@ fn emitter(node: &Node) -> Option<Emit<'_>> {
 }
 
 pub(crate) fn save(graph: &Graph, path: &Path) -> Result<()> {
-    let graph = prepare::prepared(graph)?;
+    let mut graph = prepare::prepared(graph)?;
+    if !graph.metadata().contains_key(FULL_RANGE_KEY) {
+        graph = unsigned::with_unsigned_activations(&graph)?;
+    }
     let mut model = match write(&graph, VERSIONS[0])? {
         Some(model) => model,
         None => write(&graph, VERSIONS[1])?.expect("nothing needs a later operator set"),

@@ -28,8 +28,18 @@ pub fn reshape(s: &Site, op: &Reshape) -> Result<()> {
         ));
     }
     let from = s.ty(0)?;
-    // Where axes of size 1 stand makes no difference.
+    // Where axes of size 1 stand makes no difference, so passes turn the transpose of one channel into a reshape.
     let is_as_good = |order: &Vec<usize>| order.iter().filter(|&&axis| !from.shape[axis].is(1)).is_sorted();
+    let to_last = Transpose::channels_last(from.rank());
+    let is_this_reshape = |op: &Transpose| {
+        let to = &s.node.ty().shape;
+        is_as_good(&op.perm)
+            && to.len() == from.rank()
+            && op.perm.iter().zip(to).all(|(&axis, dim)| from.shape[axis].must_equal(dim))
+    };
+    if let Some(op) = [to_last.inverse(), to_last].into_iter().find(is_this_reshape) {
+        return transpose(s, &op);
+    }
     let order = Some(s.cheapest_order(from.rank())).filter(is_as_good).unwrap_or_else(|| natural(from.rank()));
     let x = s.input_in(0, &order)?;
     let is_empty = op.shape.contains(&Extent::Fixed(0));

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use qcc_ir::{Clamp, DType, Node, NodeId, OpError, TensorType, Value};
 
-use super::writer::{Order, Result, Writer, natural};
+use super::writer::{Order, Result, Writer, implies, natural};
 
 pub struct Site<'a> {
     writer: &'a Writer<'a>,
@@ -72,7 +72,12 @@ impl<'a> Site<'a> {
 
     /// Makes `y`, which is in `order`, the node's result, after any fused clamp.
     pub fn result_in(&self, y: &str, order: Order) -> Result<()> {
-        self.define_real(self.id.value(), y, order, self.node.op().fused_clamp().unwrap_or(Clamp::NONE))
+        let (clamp, ty) = (self.node.op().fused_clamp().unwrap_or(Clamp::NONE), self.node.ty());
+        // Runtimes fuse a layer only if nothing stands between it and its `QuantizeLinear`. A clamp that the grid does
+        // not imply gives the same integers after one.
+        let y =
+            if ty.elem.is_quantized() && !implies(ty, clamp) { &self.dequantize(&self.store(y, ty)?, ty)? } else { y };
+        self.define_real(self.id.value(), y, order, clamp)
     }
 
     pub fn result(&self, y: &str) -> Result<()> {

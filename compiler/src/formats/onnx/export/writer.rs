@@ -30,6 +30,13 @@ pub fn place(order: &[usize], axis: usize) -> usize {
     order.iter().position(|&own| own == axis).unwrap_or(axis)
 }
 
+/// Whether storing values as `ty` already keeps them within `clamp`.
+pub fn implies(ty: &TensorType, clamp: Clamp) -> bool {
+    let saturates =
+        |grid: &Grid| [clamp.min, clamp.max].map(|x| grid.quantize(x)) == [grid.storage().min(), grid.storage().max()];
+    clamp.is_none() || ty.elem.per_tensor_grid().is_ok_and(saturates)
+}
+
 pub struct Writer<'a> {
     pub graph: &'a Graph,
     pub draft: RefCell<Draft>,
@@ -236,12 +243,8 @@ impl<'a> Writer<'a> {
     /// Defines `value` from its real values `x`, which are in `order` and not yet clamped.
     pub fn define_real(&self, value: Value, x: &str, order: Order, clamp: Clamp) -> Result<()> {
         let ty = self.type_in(value, &order)?;
-        // Runtimes fuse a layer only if nothing stands between it and its `QuantizeLinear`.
-        let saturates = ty.elem.per_tensor_grid().is_ok_and(|grid| {
-            (grid.quantize(clamp.min), grid.quantize(clamp.max)) == (grid.storage().min(), grid.storage().max())
-        });
         let dtype = if ty.elem.is_quantized() { DType::F32 } else { ty.elem.dtype() };
-        let x = self.clamp(x, dtype, if saturates { Clamp::NONE } else { clamp })?;
+        let x = self.clamp(x, dtype, if implies(&ty, clamp) { Clamp::NONE } else { clamp })?;
         let stored = self.store(&x, &ty)?;
         self.draft.borrow_mut().name_result(&stored, self.graph.value_name(value));
         self.define(value, stored, order);

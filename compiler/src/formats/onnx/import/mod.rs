@@ -17,6 +17,7 @@ use std::path::Path;
 use builder::Builder;
 pub(crate) use deferred::Deferred;
 use node::Node;
+pub(crate) use ops::operator_names;
 use order::name_of;
 use qcc_ir::ops::{Cast, Input};
 use qcc_ir::{DType, Graph, OpError, Value, nearest_names};

@@ -141,3 +141,9 @@ impl Importer<'_> {
         Ok(self.graph)
     }
 }
+
+/// The names of the operators that are read.
+pub fn operator_names() -> Vec<String> {
+    let read = super::file::Builtin::ALL.iter().filter(|&&builtin| table::importer(builtin).is_some());
+    read.map(|builtin| format!("{builtin:?}")).collect()
+}

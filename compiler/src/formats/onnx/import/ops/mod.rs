@@ -73,3 +73,9 @@ pub fn find(node: &proto::Node) -> Option<Handler> {
     });
     HANDLERS.get(&full_name(node)).copied()
 }
+
+/// The names of the operators of each kind.
+pub fn operator_names() -> impl Iterator<Item = (&'static str, Vec<String>)> {
+    let names = |table: Table| table.iter().flat_map(|row| row.0.split_whitespace()).map(spelled_out).collect();
+    TABLES.iter().map(move |&(kind, table)| (kind, names(table)))
+}

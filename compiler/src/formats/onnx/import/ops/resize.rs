@@ -107,7 +107,7 @@ fn resampled(n: &Node, mut resize: Resize, x: Value, changes: &[Change]) -> Resu
         };
         let is_fractional = old.zip(factors[slot]).is_some_and(|(old, factor)| (old as f32 * factor).fract() != 0.0);
         if is_fractional && resize.coordinates == Coordinates::AlignCorners {
-            return unsupported("`align_corners` and a fractional size, where ONNX's specification and tests disagree");
+            return unsupported("`align_corners` at a fractional size (ONNX's specification and tests disagree there)");
         }
     }
     resize.size = sizes[0].zip(sizes[1]).map(Into::into);

@@ -1,0 +1,91 @@
+use qcc::Tensor;
+use qcc::ir::ops::{Dequantize, Quantize};
+use qcc::ir::{DType, Granularity, OperandRole, Storage};
+
+use super::file::{File, Message, floats, int};
+
+fn bytes(shape: &[usize], values: &[u8]) -> Tensor {
+    Tensor::from_vec(shape, values.to_vec())
+}
+
+#[test]
+fn fault_09_a_bad_scale_is_refused_by_the_tensors_name() {
+    for scale in [0.0, -1.0, f32::NAN, f32::INFINITY] {
+        let file = File::of("2").weight("s", Tensor::scalar(scale));
+        let activation = file.clone().node("codes = QuantizeLinear x s", &[]).node("y = DequantizeLinear codes s", &[]);
+        activation.is_refused(&["the tensor `codes`", "scale"]);
+        let weight = file.weight("table", bytes(&[2], &[1, 2])).node("y = DequantizeLinear table s", &[]);
+        weight.is_refused(&["the tensor `table`", "scale"]);
+    }
+}
+
+#[test]
+fn fault_14_per_channel_scales_end_up_on_the_output_channels() {
+    let check = |x: &str, formula, attributes: &[Message], shape: &[usize], axis: usize| {
+        let stored = Tensor::seeded(qcc::ir::Grid::per_tensor(Storage::I8, 1.0, 0).unwrap(), shape, 1).unwrap();
+        let scales: Vec<_> = (0..shape[axis]).map(|channel| 0.25 * (channel + 1) as f32).collect();
+        let grid = qcc::ir::Grid::new(Storage::I8, Granularity::Axis(axis), scales.clone(), vec![0]).unwrap();
+        let float = File::of(x).weight("w", stored.with_elem(grid).unwrap().converted(DType::F32).unwrap());
+        let file = File::of(x).weight("q", stored).weight("s", Tensor::vector(scales));
+        let file = file.node("w = DequantizeLinear q s", &[int("axis", axis as i64)]).node(formula, attributes);
+
+        let graph = file.load().into_graph();
+        let inputs = qcc::ir::testing::seeded_inputs(&graph, 2);
+        assert_eq!(file.run(&inputs), float.node(formula, attributes).run(&inputs), "{formula}");
+        let layer = graph.live_order().into_iter().find(|&id| graph[id].operands().len() == 2).unwrap();
+        let weights = graph[layer].operand(1).unwrap();
+        let OperandRole::Weight { axis: Some(channels) } = graph[layer].op().operand_role(1, graph.ty(weights)) else {
+            panic!("{graph}");
+        };
+        assert!(graph.producer::<Dequantize>(weights).is_some(), "{graph}");
+        let stored = graph.constant(graph[weights.node()].operand(0).unwrap()).unwrap();
+        assert_eq!(stored.elem().grid().unwrap().granularity(), Granularity::Axis(channels), "{formula}");
+    };
+    check("1 2 4 4", "y = ConvTranspose x w", &[], &[2, 3, 2, 2], 1);
+    check("1 4 4 4", "y = ConvTranspose x w", &[int("group", 2)], &[4, 3, 2, 2], 1);
+    check("1 3 4 4", "y = ConvTranspose x w", &[int("group", 3)], &[3, 1, 2, 2], 0);
+    check("1 3 4 4", "y = Conv x w", &[int("group", 3)], &[3, 1, 3, 3], 0);
+    check("2 3", "y = Gemm x w", &[], &[3, 3], 1);
+    check("2 3", "y = Gemm x w", &[int("transB", 1)], &[3, 3], 0);
+    check("2 2 3", "y = MatMul x w", &[], &[3, 3], 1);
+}
+
+#[test]
+fn a_clip_after_quantizing_is_a_grid_with_fewer_bits() {
+    let file = File::of("2").weight("s", Tensor::scalar(1.0f32)).weight("top", Tensor::scalar(127u8));
+    let file =
+        file.node("q = QuantizeLinear x s", &[]).node("c = Clip q _ top", &[]).node("y = DequantizeLinear c s", &[]);
+    assert_eq!(*file.run(&[floats(&[2], &[2.5, 200.0])]).to_f32(), [2.0, 127.0]);
+    let graph = file.load().into_graph();
+    let quantize = graph.live_order().into_iter().find(|&id| graph[id].is::<Quantize>()).unwrap();
+    assert_eq!(graph[quantize].ty().elem.grid().unwrap().storage().bits(), 7);
+}
+
+#[test]
+fn a_qlinear_product_has_quantized_edges() {
+    let file = File::default().input("x", DType::U8, "1 2").output("y").weight("w", bytes(&[2, 1], &[13, 6]));
+    let file = file.weight("s", Tensor::scalar(0.5f32)).weight("z", Tensor::scalar(10u8));
+    let file = file.node("y = QLinearMatMul x s z w s z s z", &[]);
+    let elem = file.load().inputs().remove(0).ty.elem;
+    assert_eq!(elem.grid().map(|grid| (grid.scale(), grid.zero_point())), Some((0.5, 10)));
+    assert_eq!(file.run(&[bytes(&[1, 2], &[30, 12]).with_elem(elem).unwrap()]).to_i64(), [10 + (20 * 3 - 2 * 4) / 2]);
+}
+
+#[test]
+fn a_dynamically_quantized_product_is_exact_at_any_depth() {
+    for depth in [3, 1001] {
+        let file = File::of(&format!("1 {depth}")).weight("w", Tensor::from_vec(&[depth, 1], vec![127i8; depth]));
+        let file = file.node("q s z = DynamicQuantizeLinear x", &[]).node("y = MatMulInteger q w z", &[]);
+        let x = [vec![-2.0], vec![253.0; depth - 1]].concat();
+        assert_eq!(file.run(&[floats(&[1, depth], &x)]).to_i64(), [127 * (253 * (depth as i64 - 1) - 2)]);
+    }
+}
+
+#[test]
+fn packed_blocks_may_have_negative_and_zero_scales() {
+    let file = File::of("1 6")
+        .weight("w", bytes(&[1, 3, 1], &[0x9f, 0x70, 0xff]))
+        .weight("s", floats(&[3], &[1.0, -2.0, 0.0]));
+    let file = file.node("y = com.microsoft.MatMulNBits x w s", &[int("K", 6), int("N", 1), int("block_size", 2)]);
+    assert_eq!(*file.run(&[floats(&[1, 6], &[1.0, 10.0, 100.0, 1e4, 1.0, 1.0])]).to_f32(), [7.0 + 10.0 + 1600.0 + 2e4]);
+}
