@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use qcc_ir::ops::Cast;
 use qcc_ir::{Graph, Node, NodeId, OperandRole, Role, Value};
 
 /// The nodes that compute on floats, in order, apart from the conversions and moves at the graph's two ends.
@@ -15,7 +16,7 @@ pub(crate) fn float_nodes(graph: &Graph) -> Vec<NodeId> {
         let gives_floats = graph.results(*id).into_iter().any(gives_floats);
         if node.operands().is_empty() || from_inputs.contains(id) {
             false
-        } else if only_moves(node) {
+        } else if only_moves(graph, node) {
             gives_floats
         } else if node.op().role() == Role::Converts && node.ty().elem.is_quantized() {
             float_operands(graph, node).any(|operand| !from_inputs.contains(&operand.node()))
@@ -26,8 +27,9 @@ pub(crate) fn float_nodes(graph: &Graph) -> Vec<NodeId> {
     order.into_iter().filter(is_float).collect()
 }
 
-fn only_moves(node: &Node) -> bool {
-    matches!(node.op().role(), Role::MovesValues | Role::JoinsValues)
+fn only_moves(graph: &Graph, node: &Node) -> bool {
+    let changes_width = node.is::<Cast>() && node.ty().elem.is_float() && float_operands(graph, node).next().is_some();
+    changes_width || matches!(node.op().role(), Role::MovesValues | Role::JoinsValues)
 }
 
 /// The operands whose float values the node reads. A shape or a setting is not one.
@@ -44,7 +46,7 @@ fn moved_from_inputs(graph: &Graph, order: &[NodeId]) -> HashSet<NodeId> {
     for &id in order {
         let node = &graph[id];
         let only_moved = || float_operands(graph, node).all(|operand| moved.contains(&operand.node()));
-        if node.operands().is_empty() || (only_moves(node) && only_moved()) {
+        if node.operands().is_empty() || (only_moves(graph, node) && only_moved()) {
             moved.insert(id);
         }
     }
@@ -55,7 +57,7 @@ fn moved_from_inputs(graph: &Graph, order: &[NodeId]) -> HashSet<NodeId> {
 fn read_by_computation(graph: &Graph, order: &[NodeId]) -> HashSet<Value> {
     let mut read = HashSet::new();
     for &id in order.iter().rev() {
-        if !only_moves(&graph[id]) || graph.results(id).iter().any(|value| read.contains(value)) {
+        if !only_moves(graph, &graph[id]) || graph.results(id).iter().any(|value| read.contains(value)) {
             read.extend(float_operands(graph, &graph[id]));
         }
     }

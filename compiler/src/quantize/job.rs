@@ -61,10 +61,16 @@ impl<'a> Job<'a> {
 
     /// Cleans the graph up, brings what quantization it has to the simulated form, and matches the data to its inputs.
     fn raise(&mut self, mut graph: Graph) -> Result<Graph> {
+        if self.config.io != qcc_passes::quantize::Io::Float {
+            graph = super::half_edges::widened(&graph)?;
+        }
+        let lacks_data = self.options.data.is_none() && self.options.profile.is_none();
+        let integer_forms = qcc_passes::quantize::integer_forms(lacks_data && self.config.rules.mixed_widths);
         // Cleaning up first brings constants next to the nodes that quantize them.
         Pipeline::cleanup_for(&self.config.rules).with(Raise::new()).run(&mut graph, &mut self.context)?;
         Pipeline::cleanup_for(&self.config.rules)
             .then(self.options.float_passes.clone())
+            .with(integer_forms)
             .run(&mut graph, &mut self.context)?;
         self.has_trained_grids = graph.live_order().into_iter().any(|id| graph[id].op().role() == Role::Converts);
         let unmatched = self.config.recipe.check(&graph).and_then(|()| graph.annotations().check(&graph));

@@ -1,5 +1,6 @@
 //! Quantizing a model: the passes in order, with the samples that they need.
 
+mod half_edges;
 mod job;
 mod mode;
 mod options;

@@ -132,3 +132,11 @@ pub(crate) fn same_levels(a: &Grid, b: &Grid) -> bool {
     let reach = steps(a).into_iter().map(i64::abs).max().unwrap_or(0) as f32;
     a.is_per_tensor() && b.is_per_tensor() && steps(a) == steps(b) && (a.scale() / b.scale() - 1.0).abs() * reach < 0.25
 }
+
+/// Whether the node only turns one float type into another, as at the edges of a half-precision model.
+pub(crate) fn changes_float_width(graph: &Graph, id: NodeId) -> bool {
+    let node = &graph[id];
+    node.is::<qcc_ir::ops::Cast>()
+        && node.ty().elem.is_float()
+        && node.present_operands().all(|x| graph.ty(x).elem.is_float())
+}

@@ -80,7 +80,7 @@ impl Placement {
             }
             if self.integer.contains(&id)
                 || graph[id].op().role() == Role::Converts
-                || (flow::moves(graph, id) && useful.contains(&id))
+                || ((flow::moves(graph, id) || flow::changes_float_width(graph, id)) && useful.contains(&id))
             {
                 useful.extend(flow::gridded_operands(graph, id).map(|operand| operand.1.node()));
             }
@@ -98,7 +98,8 @@ impl Placement {
                 self.decline(id, "its operands come from float nodes");
             }
             let is_source = graph[id].operands().is_empty() || graph[id].op().role() == Role::Converts;
-            if if flow::moves(graph, id) { follows_float } else { !is_source && !self.integer.contains(&id) } {
+            let passes_on = flow::moves(graph, id) || flow::changes_float_width(graph, id);
+            if if passes_on { follows_float } else { !is_source && !self.integer.contains(&id) } {
                 computed_in_float.insert(id);
             }
         }

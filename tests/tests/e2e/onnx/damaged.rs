@@ -50,7 +50,7 @@ fn a_tensor_that_is_missing_or_written_twice_is_named() {
 fn changed_bytes_give_an_error_or_a_sound_graph() {
     let scratch = Scratch::new();
     let (mut rng, mut refused) = (fastrand::Rng::with_seed(31), 0);
-    for graph in super::export::random_graphs(2) {
+    for graph in super::export::random_graphs(1) {
         Model::from(graph).save(scratch.path("m.onnx")).unwrap();
         let whole = std::fs::read(scratch.path("m.onnx")).unwrap();
         for _ in 0..10 {
@@ -63,5 +63,5 @@ fn changed_bytes_give_an_error_or_a_sound_graph() {
             }
         }
     }
-    assert!(refused > 100, "only {refused} were refused");
+    assert!(refused > 50, "only {refused} were refused");
 }

@@ -89,3 +89,37 @@ fn packed_blocks_may_have_negative_and_zero_scales() {
     let file = file.node("y = com.microsoft.MatMulNBits x w s", &[int("K", 6), int("N", 1), int("block_size", 2)]);
     assert_eq!(*file.run(&[floats(&[1, 6], &[1.0, 10.0, 100.0, 1e4, 1.0, 1.0])]).to_f32(), [7.0 + 10.0 + 1600.0 + 2e4]);
 }
+
+#[test]
+fn a_leaky_relu_fused_in_training_needs_no_data() {
+    let file = File::of("1 2").weight("s", Tensor::scalar(0.25f32)).weight("z", Tensor::scalar(0i8));
+    let file =
+        file.weight("k", Tensor::from_vec(&[2, 2], vec![-100i8, 4, -60, 8])).node("w = DequantizeLinear k s z", &[]);
+    let file =
+        file.node("q = QuantizeLinear x s z", &[]).node("r = DequantizeLinear q s z", &[]).node("p = MatMul r w", &[]);
+    let file =
+        file.node("a = LeakyRelu p", &[]).node("b = QuantizeLinear a s z", &[]).node("y = DequantizeLinear b s z", &[]);
+    let scratch = file.saved();
+    scratch.save_arrays("x.npz", [("x", floats(&[1, 2], &[7.0, 5.0]))]);
+    scratch.qcc("quantize m.onnx --require-integer -o q.qir");
+    scratch.qcc("run q.qir --input x.npz -o y.npz");
+    assert_eq!(*scratch.array("y.npz", "y").to_f32(), [-2.5, 17.0]);
+}
+
+#[test]
+fn a_half_precision_model_that_divides_and_squares_becomes_integer_only() {
+    let half = |shape: &[usize], values: &[f32]| Tensor::from_f32(DType::F16, shape, values).unwrap();
+    let file =
+        File::default().input("x", DType::F16, "n 2").port(12, "y", DType::F16, "n 2").weight("two", half(&[], &[2.0]));
+    let file = file.weight("by", half(&[2], &[3.0, -6.0])).node("s = Pow x two", &[]).node("y = Div s by", &[]);
+    let scratch = file.saved();
+    scratch.save_arrays("x.npz", [("x", half(&[2, 2], &[3.0, 0.0, -1.5, 3.0]))]);
+    scratch.qcc("quantize m.onnx --calib x.npz --require-integer -o q.qir");
+    scratch.qcc("run q.qir --input x.npz -o y.npz");
+    let y = scratch.array("y.npz", "y");
+    assert_eq!(y.dtype(), DType::F16);
+    assert!(y.to_f32().iter().zip([3.0, 0.0, 0.75, -1.5]).all(|(found, exact)| (found - exact).abs() < 0.1), "{y:?}");
+    scratch.qcc("quantize m.onnx --calib x.npz --io int8 -o bytes.qir");
+    let model = qcc::Model::load(scratch.path("bytes.qir")).unwrap();
+    assert!(model.inputs().iter().chain(&model.outputs()).all(|port| port.ty.elem.dtype() == DType::I8));
+}

@@ -72,7 +72,7 @@ impl Deferred {
             });
         }
         let (op_type, attribute) = (self.op_type.clone(), self.attributes.clone());
-        let source = proto::Node { op_type, attribute, ..Default::default() };
+        let source = proto::Node { op_type, attribute, input: vec![String::new(); inputs.len()], ..Default::default() };
         let handler =
             ops::find(&source).ok_or_else(|| OpError::Unsupported(self.op_type.escape_debug().to_string()))?;
         let wanted = vec![true; self.ranks.len()];
