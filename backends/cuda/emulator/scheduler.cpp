@@ -46,12 +46,6 @@ struct Fiber {
 
 }  // namespace
 
-struct Launch {
-    Entry entry;
-    const Buffer* arguments;
-    unsigned blocks, threads, shared_bytes;
-};
-
 struct Machine {
     Launch launch;
     // Zero keeps blocks, warps and lanes in order.
@@ -303,9 +297,6 @@ unsigned short to_half(float value) {
     return sign | (((exponent + 14) << 10) + int(rintf(ldexpf(size, 10 - exponent))));
 }
 
-#pragma GCC visibility push(default)
-
-// A machine serves one host thread, until its first failure.
 extern "C" Machine* qcc_create_machine(unsigned long long shuffle_seed) {
     void* memory = aligned_alloc(alignof(Machine), sizeof(Machine));
     if (!memory) return nullptr;
@@ -320,7 +311,6 @@ extern "C" void qcc_destroy_machine(Machine* old) {
     free(old);
 }
 
-// Returns null, or a report that lasts as long as the machine.
 extern "C" const char* qcc_launch(Machine* chosen, const Launch* launch) {
     if (launch->threads > MAX_THREADS || launch->threads % WARP != 0 || launch->shared_bytes > MAX_SHARED_BYTES) {
         return "the launch asks for a block that not every GPU can run";
@@ -344,7 +334,5 @@ extern "C" const char* qcc_launch(Machine* chosen, const Launch* launch) {
     }
     return nullptr;
 }
-
-#pragma GCC visibility pop
 
 }  // namespace qcc::emulator

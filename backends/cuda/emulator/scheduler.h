@@ -1,5 +1,5 @@
-// What emulated kernels ask of the scheduler. No system header is included, as they take longer to compile
-// than most models do.
+// What the launcher and emulated kernels ask of the scheduler. No system header is included, as they take
+// longer to compile than most models do.
 #pragma once
 
 namespace qcc::emulator {
@@ -13,6 +13,24 @@ struct Buffer {
 
 // Calls one kernel with its arguments.
 using Entry = void (*)(const Buffer* arguments);
+
+struct Launch {
+    Entry entry;
+    const Buffer* arguments;
+    unsigned blocks, threads, shared_bytes;
+};
+
+// Serves one host thread, until its first failure.
+struct Machine;
+
+#pragma GCC visibility push(default)
+extern "C" {
+Machine* qcc_create_machine(unsigned long long shuffle_seed);
+void qcc_destroy_machine(Machine* machine);
+// Returns null, or a report that lasts as long as the machine.
+const char* qcc_launch(Machine* machine, const Launch* launch);
+}
+#pragma GCC visibility pop
 
 int thread_index();
 int block_index();

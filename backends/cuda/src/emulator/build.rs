@@ -23,7 +23,7 @@ const FLAGS: &str = "-std=c++20 -DQCC_EMULATED -ffp-contract=off -fwrapv -fno-st
 const THREADS_WORTH_OPTIMIZING: usize = 200_000;
 
 /// The name under which the library exports a way to call `kernel`.
-pub(super) fn entry_name(kernel: &Kernel) -> String {
+pub(crate) fn entry_name(kernel: &Kernel) -> String {
     format!("call_{}", kernel.name)
 }
 
@@ -50,7 +50,8 @@ pub(crate) fn library(kernels: &[Kernel]) -> Result<Vec<u8>, CudaError> {
     })
 }
 
-fn entries(kernels: &[Kernel]) -> String {
+/// A function for each kernel that calls it on an array of buffers.
+pub(crate) fn entries(kernels: &[Kernel]) -> String {
     let mut text = String::new();
     for kernel in kernels {
         let arguments: Vec<_> = (0..kernel.arguments.len()).map(|index| format!("buffers[{index}]")).collect();

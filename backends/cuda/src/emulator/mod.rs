@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-mod build;
+pub(crate) mod build;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::Arc;
@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use libloading::Library;
 
-pub(crate) use self::build::library;
 use crate::device::{Instance, Loaded};
 use crate::error::CudaError;
 use crate::plan::{Kernel, Plan, Region, Space};
@@ -48,7 +47,7 @@ impl Functions {
     fn load(kernels: &[Kernel]) -> Result<Self, CudaError> {
         let folder = tempfile::tempdir()?;
         let path = folder.path().join(libloading::library_filename("model"));
-        std::fs::write(&path, library(kernels)?)?;
+        std::fs::write(&path, build::library(kernels)?)?;
         // SAFETY: the library was built from our own source, which gives these names these signatures.
         unsafe {
             let loaded = Library::new(&path)?;

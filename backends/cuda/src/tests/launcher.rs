@@ -55,7 +55,7 @@ fn the_launcher_runs_a_graph_and_explains_each_failure() {
     }
     let (folder, plan) = (tempfile::tempdir().unwrap(), plan(&graph));
     let (folder, usual) = (folder.path(), ("MOCK_GPUS", "1"));
-    std::fs::write(folder.join("kernels.so"), crate::emulator::library(&plan.kernels).unwrap()).unwrap();
+    std::fs::write(folder.join("kernels.so"), crate::emulator::build::library(&plan.kernels).unwrap()).unwrap();
     if !is_installed("libcuda.so") {
         spawn(folder, usual, "no NVIDIA driver was found");
     }

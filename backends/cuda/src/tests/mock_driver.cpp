@@ -11,11 +11,14 @@
 #include <string>
 #include <vector>
 
+#include "../../emulator/scheduler.h"
+
 #define REQUIRE(condition) \
     if (!(condition)) std::fprintf(stderr, "the mock driver needs %s\n", #condition), std::abort()
 
 namespace {
 
+using qcc::emulator::Buffer, qcc::emulator::Entry, qcc::emulator::Launch;
 using Work = std::vector<std::function<void()>>;
 
 struct Stream {
@@ -24,7 +27,7 @@ struct Stream {
 };
 
 struct Function {
-    void* entry;
+    Entry entry;
     int parameters, threads;
     unsigned shared_limit = 48 << 10;
 };
@@ -38,17 +41,6 @@ struct Config {
     Stream* stream;
     Attribute* attributes;
     unsigned attribute_count;
-};
-
-struct Buffer {
-    char* data;
-    size_t bytes;
-};
-
-struct Launch {
-    void* entry;
-    const Buffer* arguments;
-    unsigned blocks, threads, shared_bytes;
 };
 
 constexpr int OUT_OF_MEMORY = 2, NO_DEVICE = 100, CAPABILITY_MAJOR = 75, MEMORY_POOLS = 115, SHARED_LIMIT = 8, EARLY_START = 6;
@@ -154,7 +146,7 @@ int cuModuleGetFunction(Function** function, std::string* module, const char* na
     int parameters = 1;
     for (size_t i = start + 1; (*module)[i] != ')'; ++i) parameters += (*module)[i] == ',';
     const int threads = std::atoi(module->c_str() + module->rfind('(', start) + 1);
-    return give(function, new Function{emulated(std::string("call_") + name), parameters, threads});
+    return give(function, new Function{Entry(emulated(std::string("call_") + name)), parameters, threads});
 }
 int cuFuncSetAttribute(Function* function, int attribute, int value) {
     REQUIRE(attribute == SHARED_LIMIT);

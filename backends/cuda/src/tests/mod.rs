@@ -1,6 +1,7 @@
 //! The back end against the reference, through the emulator, NVRTC and a stand-in for the driver.
 
 mod cubins;
+mod emitted;
 mod emulator;
 mod kernels;
 mod launcher;
