@@ -70,7 +70,9 @@ def tensorrt_int8_ms(layers: list[Layer], batch: int, size: int, seconds: float)
     runtime = tensorrt.Runtime(logger)
     engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(network, builder.create_builder_config()))
     context = engine.create_execution_context()
-    buffers = {name: torch.randn(tuple(engine.get_tensor_shape(name)), device="cuda") for name in (INPUT, layers[-1].name)}
+    buffers = {
+        name: torch.randn(tuple(engine.get_tensor_shape(name)), device="cuda") for name in (INPUT, layers[-1].name)
+    }
     for name, buffer in buffers.items():
         context.set_tensor_address(name, buffer.data_ptr())
     return replay_ms(lambda: context.execute_async_v3(torch.cuda.current_stream().cuda_stream), seconds)

@@ -2,6 +2,7 @@
 
 mod authors;
 mod commands;
+mod cuda;
 mod data;
 mod evaluation;
 mod images;

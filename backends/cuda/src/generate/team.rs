@@ -56,11 +56,11 @@ impl Writer<'_> {
         Teams { size, length, grid }
     }
 
-    /// Ends the kernel by storing the anchor's one result for each row.
-    pub fn store_row(&mut self, anchor: NodeId, teams: Teams, result: &str) -> Result<(), OpError> {
+    /// Ends the kernel by storing the anchor's one result for each row, at `place`.
+    pub fn store_row(&mut self, anchor: NodeId, teams: Teams, place: &str, result: &str) -> Result<(), OpError> {
         self.line("if (team.member != 0 || team.is_spare) return;");
-        let (result, y) = (self.epilogue(anchor, &Index::free("row"), result)?, self.result_memory());
-        self.line(format!("{y}[row] = {result};"));
+        let (result, y) = (self.epilogue(anchor, &Index::free(place), result)?, self.result_memory());
+        self.line(format!("{y}[{place}] = {result};"));
         self.end_kernel(None, teams.grid);
         Ok(())
     }

@@ -62,8 +62,8 @@ fn check_cubins(architecture: i32) {
     if !is_installed("cuobjdump") || !is_installed("nvdisasm") {
         return skip("cuobjdump and nvdisasm are not installed");
     }
-    let written =
-        [INTEGER_CONV, INTEGER_DEPTHWISE, INTEGER_ELEMENTWISE, INTEGER_MATMUL, INTEGER_ROWS, FLOAT].map(parse);
+    let written = [INTEGER_CONV, INTEGER_DEPTHWISE, INTEGER_ELEMENTWISE, INTEGER_MATMUL, INTEGER_ROWS, FLOAT, TRAINING]
+        .map(parse);
     let rounded = [Rounding::FixedPoint, Rounding::Shift].map(with_integer_rounding);
     let file = tempfile::NamedTempFile::new().unwrap();
     for graph in written.into_iter().chain(rounded).chain([real_layers(), every_function(), hostile_names()]) {

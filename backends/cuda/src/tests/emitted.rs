@@ -28,15 +28,30 @@ fn the_emitted_example_runs_the_model_and_reports_bad_input() {
     let table: String = plan.kernels.iter().map(entry).collect();
     let includes = ["example.cpp", "model.cu"].map(|name| format!("#include \"{name}\"\n")).concat();
     let entries = entries(&plan.kernels);
-    fs::write(path("all.cpp"), format!("{includes}{entries}const std::map<const void*, MockKernel> MOCK_KERNELS{{{table}}};")).unwrap();
+    fs::write(
+        path("all.cpp"),
+        format!("{includes}{entries}const std::map<const void*, MockKernel> MOCK_KERNELS{{{table}}};"),
+    )
+    .unwrap();
     fs::write(path("cuda_runtime.h"), include_str!("mock_runtime.h")).unwrap();
     let emulator = concat!(env!("CARGO_MANIFEST_DIR"), "/emulator");
-    let flags = ["-std=c++20", "-DQCC_EMULATED", "-I.", "-I", emulator, "all.cpp", &format!("{emulator}/scheduler.cpp"), "-o", "example"];
+    let flags = [
+        "-std=c++20",
+        "-DQCC_EMULATED",
+        "-I.",
+        "-I",
+        emulator,
+        "all.cpp",
+        &format!("{emulator}/scheduler.cpp"),
+        "-o",
+        "example",
+    ];
     assert!(Command::new("c++").args(flags).current_dir(&folder).status().unwrap().success());
 
     let complaint = |weights: &str, ids: &Tensor| {
         fs::write(path("ids"), ids.bytes()).unwrap();
-        let output = Command::new(path("example")).args([weights, "ids", "y", "table"]).current_dir(&folder).output().unwrap();
+        let output =
+            Command::new(path("example")).args([weights, "ids", "y", "table"]).current_dir(&folder).output().unwrap();
         assert_eq!(output.status.success(), output.stderr.is_empty());
         String::from_utf8(output.stderr).unwrap()
     };

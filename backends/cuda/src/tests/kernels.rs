@@ -37,6 +37,11 @@ fn float_operators_are_close() {
     check(&parse(FLOAT), Relative(1e-5));
 }
 
+#[test]
+fn gradients_and_indexing_are_close() {
+    check(&parse(TRAINING), Relative(1e-5));
+}
+
 pub(super) fn with_integer_rounding(rounding: Rounding) -> Graph {
     let mut graph = parse(
         "qir 1
@@ -193,10 +198,12 @@ fn a_bad_index_names_its_node_and_the_next_run_is_clean() {
 
 #[test]
 fn an_operator_without_a_kernel_is_refused_by_name() {
-    let graph = parse("qir 1\n%x = input : f64[4]\n%twice = add(%x, %x)\n%sums = cumsum(%twice)\noutput y = %sums");
+    let graph = parse(
+        "qir 1\n%x = input : f64[4]\n%y = input : f32[4]\n%ids = input : i64[4]\n%twice = add(%x, %x)\n%sums = scatter(%y, %ids, %y) {axis=0}\noutput y = %sums\noutput z = %twice",
+    );
     let error = run(Cuda::emulated(), &graph, &[]).unwrap_err().to_string();
     assert!(error.contains("node `twice`: there is no CUDA kernel for `add` on f64"), "{error}");
-    assert!(error.contains("node `sums`: there is no CUDA kernel for `cumsum`"), "{error}");
+    assert!(error.contains("node `sums`: there is no CUDA kernel for a `scatter` along an axis"), "{error}");
 }
 
 /// Each case costs a run of the C++ compiler. `QCC_CUDA_SEEDS=8` gives the suite's full size.

@@ -20,6 +20,7 @@ const INTEGER_ELEMENTWISE: &str = include_str!("cases/integer_elementwise.qir");
 const INTEGER_MATMUL: &str = include_str!("cases/integer_matmul.qir");
 const INTEGER_ROWS: &str = include_str!("cases/integer_rows.qir");
 const FLOAT: &str = include_str!("cases/float.qir");
+const TRAINING: &str = include_str!("cases/training.qir");
 
 fn parse(text: &str) -> Graph {
     text.parse().unwrap_or_else(|error| panic!("{error}"))

@@ -4,6 +4,8 @@ mod attention;
 mod binary;
 mod concat;
 mod conversions;
+mod cumulative;
+mod indexing;
 mod movement;
 mod pool;
 mod product;
@@ -77,9 +79,10 @@ pub(super) fn form(graph: &Graph, node: NodeId) -> Option<Form<'_>> {
     }
     find!(Elementwise: BatchNorm, Binary, Cast, Clip, Dequantize, FakeQuant, Quantize, Reinterpret, Requantize);
     find!(Elementwise: Reshape, Unary, Where);
-    find!(Movement: Expand, Gather, Pad, Slice, Transpose);
-    find!(Anchor: Conv, ConvTranspose, DynamicMatMul, MatMul);
-    find!(Anchor: ArgExtreme, Attention, AvgPool, Concat, LayerNorm, MaxPool, QuantizeRows, Reduce, Resize, Softmax);
+    find!(Movement: Expand, Gather, GatherElements, GatherNd, Pad, Slice, Transpose);
+    find!(Anchor: Conv, ConvTranspose, ConvWeightGradient, DynamicMatMul, MatMul);
+    find!(Anchor: ArgExtreme, Attention, Cumulative, LayerNorm, QuantizeRows, Reduce, Softmax);
+    find!(Anchor: AvgPool, Concat, MaxPool, Resize, Scatter);
     None
 }
 

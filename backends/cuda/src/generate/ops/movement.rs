@@ -1,9 +1,9 @@
 //! Operators that read their operand at another position.
 
-use qcc_ir::ops::{Expand, Gather, Pad, PadMode, Reshape, Slice, Transpose};
+use qcc_ir::ops::{Expand, Pad, PadMode, Reshape, Slice, Transpose};
 use qcc_ir::{Graph, NodeId, OpError, Tensor, contiguous_strides};
 
-use super::{Pointwise, split_at_axis};
+use super::Pointwise;
 use crate::generate::code::{self, minus};
 use crate::generate::index::{Index, Layout};
 use crate::generate::writer::Writer;
@@ -48,20 +48,6 @@ impl Pointwise for Slice {
 
     fn check(&self, graph: &Graph, node: NodeId) -> Result<(), String> {
         starts(self, graph, node).map(drop).ok_or_else(|| "where it starts is found only when the model runs".into())
-    }
-}
-
-impl Pointwise for Gather {
-    fn element(&self, writer: &mut Writer<'_>, node: NodeId, at: &Index) -> Result<String, OpError> {
-        let (data, indices) = (writer.operand(node, 0), writer.operand(node, 1));
-        let [outer, length, inner] = split_at_axis(&writer.shape(data), self.axis);
-        let shape = [outer, writer.count(indices), inner];
-        let index = writer.element_through(indices, &Layout::coordinate(&shape, 1), at)?;
-        let pick = writer.define("u64", "pick", &format!("i64({index}) + (i64({index}) < 0 ? {length} : 0)"));
-        writer.fail_if(&format!("{pick} >= {length}"), node, format!("an index is outside an axis of {length}"));
-        let around = Layout::new(&shape, 0, &[(length * inner) as isize, 0, 1]).offset(&writer.position(at));
-        let place = writer.define("u32", "at", &format!("{around} + ({pick} < {length} ? u32({pick}) : 0) * {inner}u"));
-        writer.element(data, &Index::free(&place))
     }
 }
 

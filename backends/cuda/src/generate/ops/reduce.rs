@@ -103,7 +103,7 @@ impl Anchor for Reduce {
             (teams, writer.fold_row(teams, "total", fold, &mut |_| Ok(format!("{memory}[k * {rows}u + row]")))?)
         };
         let result = finish(self, writer, node, &total, length)?;
-        writer.store_row(node, teams, &result)
+        writer.store_row(node, teams, "row", &result)
     }
 
     fn access(&self, _: &Graph, _: NodeId, _: usize) -> Access {

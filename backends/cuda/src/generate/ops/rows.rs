@@ -188,6 +188,6 @@ impl Anchor for ArgExtreme {
         let index = rows.fold(writer, "index", Fold { ty: "int", start, combine }, &candidate)?;
         // Nothing beats a NaN that comes first.
         let first = writer.element(writer.operand(node, 0), &rows.start)?;
-        writer.store_row(node, rows.teams, &format!("{first} == {first} ? {index} : 0"))
+        writer.store_row(node, rows.teams, "row", &format!("{first} == {first} ? {index} : 0"))
     }
 }

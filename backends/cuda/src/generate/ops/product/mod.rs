@@ -2,6 +2,7 @@
 
 mod depthwise;
 mod fragment;
+mod gradient;
 mod int8;
 mod operators;
 mod plain;
