@@ -54,7 +54,8 @@ fn layers(criterion: &mut Criterion) {
             let requantizer = Requantizer::new(isa, &vec![1e-3; outputs], Storage::U8, 0, [0.0, 255.0]);
             let x: Vec<_> = (0..window.input_pixels() * inputs).map(|_| rng.u8(..)).collect();
             let mut out = vec![0; window.output_pixels() * outputs];
-            let name = format!("{side}x{side}x{inputs} to {outputs}, k{} s{}, {}", kernel[0], stride[0], conv.name());
+            let layer = format!("{side}x{side}x{inputs} to {outputs}, k{} s{}", kernel[0], stride[0]);
+            let name = format!("{layer}, weights to {greatest}: {}", conv.name());
             group.throughput(Throughput::Elements((window.output_pixels() * weights.len()) as u64));
             group.bench_function(name, |timer| {
                 timer.iter(|| conv.run(&window, &x, &requantizer, &[], &mut out, &mut pool))
