@@ -58,7 +58,8 @@ pub(crate) fn evaluate(
     let typed: Vec<_> =
         known.iter().map(|slot| slot.as_ref().map(|(ty, fact)| Operand { ty, fact: Some(fact) })).collect();
     let types = Signature { operands: &typed, declared }.infer(op)?;
-    let results = op.eval(&Call { operands, results: &types, rounding })?;
+    let call = Call { operands, results: &types, rounding };
+    let results = crate::fixed_point::evaluate(op, &call)?.map_or_else(|| op.eval(&call), Ok)?;
     if results.len() != types.len() {
         return Err(OpError::mismatch("the number of evaluated results", types.len(), results.len()));
     }

@@ -15,6 +15,7 @@
 pub mod arithmetic;
 mod builder;
 mod error;
+pub mod fixed_point;
 mod graph;
 mod interpret;
 pub mod limits;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use qcc_backend::{Backend, CompileOptions, Error, Executor, MemoryPlan, Place, Program, Reference, StepProfile};
 use qcc_backend::{byte_size, schedule};
+use qcc_ir::fixed_point::has_own_formula;
 use qcc_ir::{NodeId, Tensor, TensorType, Value};
 
 use crate::context::Context;
@@ -111,7 +112,9 @@ pub(crate) fn compile(cx: &Context<'_>, threads: usize) -> Result<Arc<dyn Progra
 }
 
 fn choose(cx: &Context<'_>, id: NodeId) -> Planned {
-    let offer = cx.has_no_empty_tensor(id).then(|| CHOOSERS.iter().find_map(|chooser| chooser(cx, id))).flatten();
+    // A table is filled by the reference evaluation, so it serves any formula.
+    let choosers = if has_own_formula(cx.graph, id) { &[steps::table::plan as Chooser] } else { CHOOSERS };
+    let offer = cx.has_no_empty_tensor(id).then(|| choosers.iter().find_map(|chooser| chooser(cx, id))).flatten();
     let offer = offer.filter(|planned| planned.reads.iter().all(|&value| cx.len(value) > 0));
     offer.unwrap_or_else(|| steps::reference::plan(cx, id))
 }

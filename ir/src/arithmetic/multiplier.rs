@@ -9,13 +9,18 @@ pub enum Rounding {
     /// One `f32` multiplication, rounded to even.
     #[default]
     Float,
-    /// A 31-bit multiplier and a shift, as in TFLite's reference kernels.
+    /// A 31-bit multiplier and a shift, as in LiteRT's reference kernels. A few operators have
+    /// [formulas of their own](crate::fixed_point).
     FixedPoint,
+    /// The same, but a fully connected layer rounds twice like any other, as in TFLite Micro.
+    FixedPointMicro,
     /// A rounding shift alone. Every scale is a power of two.
     Shift,
 }
 
-crate::word_attribute!(Rounding { Float = "float", FixedPoint = "fixed-point", Shift = "shift" });
+crate::word_attribute!(Rounding {
+    Float = "float", FixedPoint = "fixed-point", FixedPointMicro = "fixed-point-micro", Shift = "shift",
+});
 
 /// A real factor, in the form that a [`Rounding`] scheme applies to integers.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,7 +30,7 @@ pub enum Multiplier {
     Float(f32),
     /// `x * mantissa * 2^(shift - 31)`, rounded twice: half up after the product, half away from zero after the shift.
     FixedPoint {
-        /// 2³⁰ to 2³¹ − 1, or 0.
+        /// 2³⁰ to 2³¹ − 1, or less in an average, or 0.
         mantissa: i32,
         /// Left if positive, right if negative.
         shift: i32,
@@ -52,13 +57,16 @@ impl Multiplier {
         ensure!((real as f32).is_finite(), "the ratio of the operands' scales to the result's, {real:e}, is too large");
         match rounding {
             Rounding::Float => Ok(Self::Float(real as f32)),
-            Rounding::FixedPoint => {
-                let (fraction, exponent) = libm::frexp(real);
+            Rounding::FixedPoint | Rounding::FixedPointMicro => {
+                let (fraction, exponent) = libm::frexp(factor);
                 let mantissa = (fraction * f64::from(1u32 << 31)).round() as i64;
                 let (mantissa, shift) =
                     if mantissa == 1 << 31 { (1 << 30, exponent + 1) } else { (mantissa, exponent) };
                 let (mantissa, shift) = if shift < -31 { (0, 0) } else { (mantissa as i32, shift.min(30)) };
-                Ok(Self::FixedPoint { mantissa, shift })
+                // TFLite divides the rounded mantissa by the count, with as many more bits as it can keep.
+                let spare = (count.ilog2() as i32).min(31 + shift);
+                let mantissa = ((i64::from(mantissa) << spare) / count as i64) as i32;
+                Ok(Self::FixedPoint { mantissa, shift: shift - spare })
             }
             Rounding::Shift => {
                 let (fraction, exponent) = libm::frexp(factor);

@@ -20,6 +20,7 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let (source, elem) = (first.operand(0)?, &second.ty().elem);
     let shape = cx.shape(source);
     let fits = cx.graph[quantize].is::<Quantize>()
+        && !qcc_ir::fixed_point::has_own_formula(cx.graph, quantize)
         && transpose.op_as() == Some(&Transpose::channels_last(shape.len()))
         && cx.graph.ty(source).elem == ElemType::F32
         && elem.dtype().size() == 1

@@ -90,6 +90,9 @@ pub(super) fn form(graph: &Graph, node: NodeId) -> Option<Form<'_>> {
 pub(crate) fn supports(graph: &Graph, node: NodeId) -> Result<(), String> {
     let name = graph[node].op().name();
     let form = form(graph, node).ok_or_else(|| format!("there is no CUDA kernel for `{name}`"))?;
+    if qcc_ir::fixed_point::has_own_formula(graph, node) {
+        return Err(format!("there is no CUDA kernel for `{name}` under fixed-point rounding"));
+    }
     let types = || graph[node].present_operands().chain(graph.results(node)).map(|value| graph.ty(value));
     for ty in types() {
         match ty.element_count() {
