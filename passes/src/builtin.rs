@@ -1,7 +1,7 @@
 //! The passes that `qcc opt` finds by name.
 
 use crate::Pipeline;
-use crate::quantize::{Config, Dedupe, InsertFakeQuant, Lower, Raise};
+use crate::quantize::{Config, Dedupe, InsertFakeQuant, Lower, LowerRecurrent, Raise, SnappedWeights};
 
 impl Pipeline {
     /// Every pass of qcc that needs no samples, once each, to [`select`](Self::select) from.
@@ -10,9 +10,11 @@ impl Pipeline {
         Self::cleanup()
             .with(crate::Differentiate)
             .with(Raise::new())
+            .with(SnappedWeights::new(&config))
             .with(InsertFakeQuant::new(&config))
             .with(Dedupe::new(&config))
             .with(Lower::new(&config))
+            .with(LowerRecurrent::new(&config))
             .with(Lower::conversions_only())
     }
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use qcc_cpu::Isa;
-use qcc_ir::Dim;
+use qcc_ir::{Dim, Rounding};
 
+use super::quantize::one_of;
 use crate::error::{Error, InFile, Result};
 use crate::{Compiler, Dataset, Fit, ImageOptions, Layout, LoadOptions, Model, Preset, SessionOptions};
 
@@ -37,11 +38,16 @@ pub(super) struct LoadFlags {
     /// Make these tensors the outputs, and leave out what follows them
     #[arg(long, value_name = "TENSOR", value_delimiter = ',', help_heading = "Reading the model")]
     cut_at: Vec<String>,
+    /// How integer operators rescale: fixed-point gives the bits of LiteRT's reference kernels [default: the file's
+    /// way, or the target's]
+    #[arg(long, ignore_case = true, value_parser = one_of(Rounding::ALL, Rounding::name), help_heading = "Reading the model")]
+    rounding: Option<Rounding>,
 }
 
 impl LoadFlags {
     pub fn options(&self) -> LoadOptions {
         let options = self.cut_at.iter().fold(LoadOptions::default(), LoadOptions::cut_at);
+        let options = self.rounding.into_iter().fold(options, LoadOptions::rounding);
         self.shape.iter().fold(options, |options, (name, dims)| options.shape(name, dims))
     }
 }

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use qcc_ir::Rounding;
 use qcc_ir::settings::Method;
 use qcc_passes::quantize::Io;
 
@@ -124,9 +123,6 @@ pub(super) struct QuantizeFlags {
     /// Leave out these repairs
     #[arg(long, value_name = "REPAIR", value_delimiter = ',', ignore_case = true, value_parser = one_of(Repair::ALL, Repair::name))]
     without: Vec<Repair>,
-    /// How integer operators rescale [default: the target's way]
-    #[arg(long, ignore_case = true, value_parser = one_of(Rounding::ALL, Rounding::name))]
-    rounding: Option<Rounding>,
     /// Move a trained grid that breaks the target's rules, and report the loss, rather than refuse it
     #[arg(long)]
     move_trained_grids: bool,
@@ -149,7 +145,6 @@ impl QuantizeFlags {
         options = self.activation_bits.into_iter().fold(options, QuantizeOptions::activation_bits);
         options = self.method.into_iter().fold(options, QuantizeOptions::method);
         options = self.percentile.into_iter().fold(options, QuantizeOptions::percentile);
-        options = self.rounding.into_iter().fold(options, QuantizeOptions::rounding);
         options = self.without.iter().copied().fold(options, QuantizeOptions::without);
         options = self.recipe.as_ref().map(read_recipe).transpose()?.into_iter().fold(options, QuantizeOptions::recipe);
         let options = options.mode(self.mode).io(self.io).require_integer(self.require_integer);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use qcc_ir::ops::Input;
-use qcc_ir::{Dim, Graph, Shape, TensorType, Value, Values, nearest_names};
+use qcc_ir::{Dim, Graph, Rounding, Shape, TensorType, Value, Values, nearest_names};
 
 use crate::error::{Error, Result, listed, quoted};
 
@@ -13,6 +13,7 @@ pub struct LoadOptions {
     /// An importer that honours these itself need not refuse what lies past the cut.
     pub(crate) cut_at: Vec<String>,
     pub(crate) shapes: Vec<(String, Shape)>,
+    rounding: Option<Rounding>,
 }
 
 impl LoadOptions {
@@ -32,7 +33,14 @@ impl LoadOptions {
         self
     }
 
+    /// Makes the integer operators rescale this way, in place of the file's.
+    #[must_use]
+    pub fn rounding(self, rounding: Rounding) -> Self {
+        Self { rounding: Some(rounding), ..self }
+    }
+
     pub(super) fn apply(&self, mut graph: Graph) -> Result<Graph> {
+        graph.set_rounding(self.rounding.unwrap_or(graph.rounding()));
         if !self.cut_at.is_empty() && !graph.outputs().iter().map(|output| &output.name).eq(&self.cut_at) {
             self.cut(&mut graph)?;
         }

@@ -1,10 +1,10 @@
 //! One quantization, stage by stage.
 
 use qcc_ir::settings::Rules;
-use qcc_ir::{Graph, Role};
+use qcc_ir::{Graph, Role, Rounding};
 use qcc_passes::quantize::{
-    Config, Conform, Dedupe, Equalize, FreezeRanges, InsertFakeQuant, Lower, MissingRanges, Observations,
-    PrepareStatic, Quantizer, Raise, RoundWeights, Sampler, has_attention, observe,
+    Config, Conform, Dedupe, Equalize, FreezeRanges, InsertFakeQuant, Lower, LowerRecurrent, MissingRanges,
+    Observations, PrepareStatic, Quantizer, Raise, RoundWeights, Sampler, SnappedWeights, has_attention, observe,
 };
 use qcc_passes::{Context, Pass, PassError, Pipeline, RemarkKind};
 
@@ -36,17 +36,17 @@ impl<'a> Job<'a> {
         let origin = model.with_graph(Graph::new());
         let threads = rayon::ThreadPoolBuilder::new().num_threads(options.session.thread_count()).build();
         let run = || {
-            let mut job = Self::new(compiler, options)?;
+            let mut job = Self::new(compiler, options, model.graph().rounding())?;
             let graph = job.raise(model.into_graph())?;
             work(&mut job, graph)
         };
         threads.map_err(|error| Error::new(ErrorKind::Run, error))?.install(run).map_err(|error| origin.blame(error))
     }
 
-    fn new(compiler: &'a Compiler, options: &'a QuantizeOptions) -> Result<Self> {
+    fn new(compiler: &'a Compiler, options: &'a QuantizeOptions, stored: Rounding) -> Result<Self> {
         let target = options.target.as_deref().unwrap_or("cpu").to_ascii_lowercase();
         let mut config = Config::default();
-        config.rules = rules(compiler, &target, options)?;
+        config.rules = rules(compiler, &target, options, stored)?;
         (config.recipe, config.defaults, config.states) =
             (options.recipe.clone(), options.defaults.clone(), options.states.clone());
         (config.io, config.require_integer, config.move_trained_grids) =
@@ -72,6 +72,7 @@ impl<'a> Job<'a> {
             .then(self.options.float_passes.clone())
             .with(integer_forms)
             .run(&mut graph, &mut self.context)?;
+        self.pass(&SnappedWeights::new(&self.config), &mut graph)?;
         self.has_trained_grids = graph.live_order().into_iter().any(|id| graph[id].op().role() == Role::Converts);
         let unmatched = self.config.recipe.check(&graph).and_then(|()| graph.annotations().check(&graph));
         unmatched.map_err(|cause| {
@@ -168,6 +169,7 @@ impl<'a> Job<'a> {
 
     pub(super) fn lower(&mut self, mut graph: Graph) -> Result<Graph> {
         self.pass(&Lower::new(&self.config), &mut graph)?;
+        self.pass(&LowerRecurrent::new(&self.config), &mut graph)?;
         graph.clear_annotations();
         Pipeline::cleanup_for(&self.config.rules).run(&mut graph, &mut self.context)?;
         Ok(graph)
@@ -215,7 +217,7 @@ impl<'a> Job<'a> {
     }
 }
 
-fn rules(compiler: &Compiler, target: &str, options: &QuantizeOptions) -> Result<Rules> {
+fn rules(compiler: &Compiler, target: &str, options: &QuantizeOptions, stored: Rounding) -> Result<Rules> {
     let mut rules = match crate::formats::rules(target) {
         Some(rules) => rules,
         None => compiler
@@ -227,8 +229,8 @@ fn rules(compiler: &Compiler, target: &str, options: &QuantizeOptions) -> Result
             })?
             .rules(),
     };
-    rules.rounding = options.rounding.unwrap_or(rules.rounding);
-    rules.power_of_two_scales |= rules.rounding == qcc_ir::Rounding::Shift;
+    rules.rounding = options.rounding.or((stored != Rounding::default()).then_some(stored)).unwrap_or(rules.rounding);
+    rules.power_of_two_scales |= rules.rounding == Rounding::Shift;
     if options.full_range_weights {
         (rules.preferred_limits, rules.required_limit) = (Vec::new(), None);
     }

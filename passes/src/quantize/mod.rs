@@ -1,7 +1,7 @@
 //! The passes that take a float, simulated or integer graph to an integer one.
 //!
-//! In order: [`Raise`], [`Conform`], [`Equalize`], [`InsertFakeQuant`], [`observe`] and [`FreezeRanges`], [`Dedupe`],
-//! [`RoundWeights`], [`Lower`].
+//! In order: [`Raise`], [`SnappedWeights`], [`Conform`], [`Equalize`], [`InsertFakeQuant`], [`observe`] and [`FreezeRanges`], [`Dedupe`],
+//! [`RoundWeights`], [`Lower`], [`LowerRecurrent`].
 
 mod calibration;
 mod config;
@@ -16,6 +16,8 @@ mod lower;
 mod modes;
 mod placement;
 mod raise;
+mod recurrent;
+mod snapped_weights;
 mod weights;
 
 pub use calibration::has_attention;
@@ -31,4 +33,6 @@ pub use integer_forms::integer_forms;
 pub use lower::Lower;
 pub use modes::{Compress, Compression, PrepareStatic};
 pub use raise::Raise;
+pub use recurrent::LowerRecurrent;
+pub use snapped_weights::SnappedWeights;
 pub use weights::RoundWeights;

@@ -2,6 +2,7 @@
 
 mod cleanup;
 mod differentiate;
+mod kept_weights;
 mod manager;
 mod modes;
 mod quantize;
