@@ -27,6 +27,8 @@ pub(crate) enum Format {
     Tflite,
 }
 
+const MAX_FILE_GIB: u64 = 64;
+
 const FORMATS: [(&str, Format); 4] =
     [("onnx", Format::Onnx), ("qir", Format::Qir), ("qcm", Format::Qcm), ("tflite", Format::Tflite)];
 
@@ -54,6 +56,9 @@ pub(crate) fn load(path: &Path, options: &LoadOptions, registry: &Registry) -> R
         return Err(Error::new(ErrorKind::Io, "this is not a file"));
     }
     let format = Format::of(path)?;
+    if fs::metadata(path)?.len() > MAX_FILE_GIB << 30 {
+        return Err(Error::new(ErrorKind::Model, format!("the file is past the limit of {MAX_FILE_GIB} GiB")));
+    }
     refuse_stand_ins(path)?;
     match format {
         Format::Onnx => onnx::load(path, options),

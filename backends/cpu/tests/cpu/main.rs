@@ -7,3 +7,4 @@ mod integer;
 mod layers;
 mod movement;
 mod transformer;
+mod recurrent;

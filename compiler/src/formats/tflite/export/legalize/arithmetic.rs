@@ -1,8 +1,8 @@
 //! Rewrites of products, norms and elementwise operators.
 
 use qcc_ir::ops::{
-    Attention, BatchNorm, Binary, BinaryKind, Clip, Conv, ConvTranspose, LayerNorm, MatMul, Reduce, ReduceKind,
-    Softmax, Transpose, Unary, UnaryKind,
+    Attention, BatchNorm, Binary, BinaryKind, Clip, Conv, ConvTranspose, Expand, LayerNorm, MatMul, Recurrent, Reduce,
+    ReduceKind, Softmax, Transpose, Unary, UnaryKind,
 };
 use qcc_ir::{Clamp, ElemType, Grid, Role, Tensor, Value};
 
@@ -14,6 +14,9 @@ use crate::error::Result;
 pub(super) fn why_only_float(at: &Rewriter<'_>) -> Option<&'static str> {
     let node = at.node;
     let grid = |index| node.operand(index).and_then(|value| at.graph.ty(value).elem.grid());
+    if node.is::<Recurrent>() && grid(Recurrent::WEIGHTS).is_some() {
+        return Some("no such integer recurrent layer");
+    }
     let data = grid(0).filter(|_| matches!(node.op().role(), Role::Arithmetic | Role::Bounded { .. }))?;
     if node.is::<LayerNorm>() || node.is::<Attention>() {
         return Some("no integer form of it");
@@ -23,6 +26,9 @@ pub(super) fn why_only_float(at: &Rewriter<'_>) -> Option<&'static str> {
     let has_two_inputs = node.is::<Binary>() || node.is::<MatMul>() && !is_fully_connected(at);
     if width(result) != width(data) || has_two_inputs && grid(1).map(width) != Some(width(data)) {
         return Some("no operator that mixes 8- and 16-bit activations");
+    }
+    if width(data) > 1 && node.op_as::<Binary>().is_some_and(|op| op.kind == BinaryKind::Prelu) {
+        return Some("no 16-bit prelu");
     }
     let weights = grid(1).filter(|_| node.is::<Conv>() || node.is::<ConvTranspose>() || node.is::<MatMul>())?;
     if has_two_inputs {
@@ -50,6 +56,14 @@ pub(super) fn simpler(at: &mut Rewriter<'_>) -> Result<Option<Value>> {
         let moved = at.add(to_end, &[at.operand(0)?])?;
         let y = at.like(along_last, &[moved])?;
         return at.add(back, &[y]).map(Some);
+    }
+    // TFLite broadcasts only the slopes.
+    if node.op_as::<Binary>().is_some_and(|op| op.kind == BinaryKind::Prelu)
+        && at.shape(at.operand(0)?) != at.result_shape()
+    {
+        let shape = at.constant(Tensor::vector(at.result_shape().into_iter().map(|size| size as i64).collect()));
+        let x = at.add(Expand, &[at.operand(0)?, shape])?;
+        return at.again(&[x, at.operand(1)?], node.ty().elem.clone()).map(Some);
     }
     if let Some(grid) = node.ty().elem.grid() {
         return on_required_grids(at, grid);
