@@ -15,6 +15,6 @@ mod model_files;
 mod random_graphs;
 mod report;
 mod support;
+mod tflite;
 mod training;
 mod transformers;
-mod tflite;

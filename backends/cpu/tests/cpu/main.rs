@@ -6,5 +6,5 @@ mod harness;
 mod integer;
 mod layers;
 mod movement;
-mod transformer;
 mod recurrent;
+mod transformer;
