@@ -52,7 +52,7 @@ struct TrainFlags {
     /// The samples of one step [default: 32, or fewer for a large model]
     #[arg(long, value_name = "N")]
     batch_size: Option<usize>,
-    /// How far a weight moves in one step at most, in steps of its own grid [default: 0.005]
+    /// How far a weight moves in one step at most, in steps of its own grid [default: 0.001]
     #[arg(long, alias = "lr", value_name = "RATE")]
     learning_rate: Option<f32>,
     /// Match the float model's outputs, or the data's labels

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use qcc_ir::{Builder, Storage, Value, word_attribute};
 
 use super::Epoch;
-use crate::QuantizeOptions;
 use crate::error::{Error, Result};
+use crate::{Mode, QuantizeOptions};
 
 /// What training makes small.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -114,7 +114,7 @@ impl Default for TrainOptions {
         let settings = Settings {
             epochs: 4,
             batch_size: None,
-            learning_rate: 0.005,
+            learning_rate: 0.001,
             loss: Loss::default(),
             optimizer: Optimizer::default(),
             schedule: Schedule::default(),
@@ -149,7 +149,7 @@ impl TrainOptions {
         self
     }
 
-    /// How far a weight moves in one step at most, in steps of its own grid. The default is 0.005.
+    /// How far a weight moves in one step at most, in steps of its own grid. The default is 0.001.
     #[must_use]
     pub fn learning_rate(mut self, learning_rate: f32) -> Self {
         self.settings.learning_rate = learning_rate;
@@ -231,6 +231,12 @@ impl TrainOptions {
         }
         if batch_size == Some(0) {
             return Err(Error::options("a batch needs at least one sample"));
+        }
+        if !matches!(self.quantize.mode, Mode::Auto | Mode::Static) {
+            return Err(Error::options(format!(
+                "training makes static models, not --mode {}",
+                self.quantize.mode.name()
+            )));
         }
         if !self.quantize.states.is_empty() {
             return Err(Error::options("training does not feed outputs back as inputs")

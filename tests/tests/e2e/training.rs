@@ -100,7 +100,7 @@ impl Observer for StopAfter {
 
 #[test]
 fn a_resumed_run_ends_as_an_unbroken_one_does() {
-    let (scratch, train) = (classifier(), format!("{TRAIN} --loss labels"));
+    let (scratch, train) = (classifier(), format!("{TRAIN} --loss labels --lr 0.005"));
     scratch.qcc(&format!("{train} --threads 2 -o whole.qir"));
     let stopping = Compiler::new().with_progress(Progress::new(StopAfter(AtomicUsize::new(usize::MAX))));
     let (model, data) =
@@ -108,7 +108,7 @@ fn a_resumed_run_ends_as_an_unbroken_one_does() {
     let stopped = stopping.train(
         model,
         &data,
-        &TrainOptions::default().loss(Loss::Labels).checkpoint(scratch.path("out.qir.checkpoint")),
+        &TrainOptions::default().loss(Loss::Labels).learning_rate(0.005).checkpoint(scratch.path("out.qir.checkpoint")),
     );
     assert_eq!(stopped.unwrap_err().kind(), ErrorKind::Interrupted);
 
@@ -126,6 +126,7 @@ fn trouble_stops_training_with_its_cause() {
     let scratch = classifier();
     scratch.refuses(&format!("{TRAIN} --lr 1e30 -o out.qir"), &["training stopped at step", "--learning-rate"]);
     scratch.refuses(&format!("{TRAIN} --lr 0 -o out.qir"), &["learning rate must be a positive number"]);
+    scratch.refuses(&format!("{TRAIN} --mode dynamic -o out.qir"), &["static models"]);
     scratch.refuses(&format!("{TRAIN} --delay 32 -o out.qir"), &["a delay of 32 steps"]);
     scratch.save_arrays("bare.npz", [("x", seeded(&[4, 6, 6, 2]))]);
     scratch.refuses("train float.qir --data bare.npz --loss labels -o out.qir", &["bare.npz", "no label"]);
