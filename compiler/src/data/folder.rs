@@ -94,7 +94,7 @@ fn walk(folder: &Path, parents: &mut Vec<PathBuf>, found: &mut Vec<PathBuf>) -> 
 
 fn relative_name(root: &Path, path: &Path) -> String {
     let parts: Vec<_> = path.strip_prefix(root).unwrap_or(path).iter().map(|part| part.to_string_lossy()).collect();
-    parts.join("/")
+    label_file::canonical(&parts.join("/"))
 }
 
 /// The file's rows in its order, then the files that it does not mention.
@@ -122,7 +122,7 @@ fn number_classes(rows: &[label_file::Row], classes: Option<&[String]>) -> Resul
     };
     let words = labelled().filter(|(_, label)| number(label).is_none());
     let names: Vec<String> = match (classes, words.clone().next()) {
-        (Some(classes), _) => classes.to_vec(),
+        (Some(classes), _) => classes.iter().map(|name| label_file::canonical(name)).collect(),
         (None, Some((row, word))) if row.line > 0 && 2 * words.count() <= labelled().count() => {
             let error = Error::data(format!("the label {} is not a number, though most are", quoted(word)));
             return Err(at_line(

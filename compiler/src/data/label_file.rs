@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use unicode_normalization::UnicodeNormalization;
+
 use crate::error::{Error, Result, quoted};
 
 const SEPARATORS: [u8; 5] = *b",;\t| ";
@@ -43,6 +45,11 @@ struct Line {
     cells: Vec<String>,
 }
 
+/// One spelling for text that looks the same. macOS stores `é` as two characters, and people type one.
+pub(super) fn canonical(text: &str) -> String {
+    text.nfkc().collect()
+}
+
 /// Reads the rows of `text`, finding each among `files`, whose paths are relative to the folder.
 pub(super) fn parse(text: &str, files: &[String]) -> Result<Vec<Row>> {
     let finder = Finder::new(files);
@@ -60,10 +67,11 @@ pub(super) fn parse(text: &str, files: &[String]) -> Result<Vec<Row>> {
     let header = start.checked_sub(1).map(|header| &lines[header].cells);
     let width = header.unwrap_or_else(|| &lines[start].cells).len();
     let mut rows: Vec<Row> = Vec::new();
-    let mut seen = HashMap::new();
+    let (mut seen, mut spellings) = (HashMap::new(), HashMap::new());
     for line in lines[start..].iter().filter(|line| Some(&line.cells) != header) {
-        let row = read_row(line, &columns, width, &finder)
+        let mut row = read_row(line, &columns, width, &finder)
             .map_err(|error| error.within(format_args!("line {}", line.number)))?;
+        row.group = row.group.map(|group| spellings.entry(group.to_lowercase()).or_insert(group).clone());
         let first = *seen.entry(row.file).or_insert(rows.len());
         match rows.get(first) {
             None => rows.push(row),
@@ -99,7 +107,7 @@ fn split(text: &str, separator: u8) -> Option<Vec<Line>> {
     let mut lines = Vec::new();
     for record in reader.from_reader(text.as_bytes()).records() {
         let record = record.ok()?;
-        let cells = record.iter().map(|cell| cell.trim().trim_matches(['"', '\'']).trim().to_owned());
+        let cells = record.iter().map(|cell| canonical(cell.trim().trim_matches(['"', '\'']).trim()));
         let mut cells: Vec<_> = cells.filter(|cell| separator != b' ' || !cell.is_empty()).collect();
         while cells.pop_if(|cell| cell.is_empty()).is_some() {}
         if cells.first().is_some_and(|cell| !cell.starts_with('#') || cells.len() > 1 && cell.len() == 1) {
@@ -123,7 +131,7 @@ fn locate_table(lines: &[Line], finder: &Finder) -> Option<(Columns, usize)> {
 }
 
 fn read_header(cells: &[String]) -> Option<Columns> {
-    let plain = |cell: &String| cell.to_lowercase().replace([' ', '_', '-', '\u{a0}'], "");
+    let plain = |cell: &String| cell.to_lowercase().replace([' ', '_', '-'], "");
     let headings: Vec<_> = cells.iter().map(plain).collect();
     let column = |names: &[&str]| names.iter().find_map(|name| headings.iter().position(|heading| heading == name));
     let columns =
@@ -180,6 +188,13 @@ mod tests {
         ] {
             assert_eq!(read(text).unwrap(), [(1, "7".into()), (0, "3".into())], "{text:?}");
         }
+    }
+
+    #[test]
+    fn accents_and_a_group_s_letter_case_may_be_spelled_either_way() {
+        let rows =
+            parse("file,group\ncafe\u{301}.png,Day\nb.png,DAY", &["caf\u{e9}.png".into(), "b.png".into()]).unwrap();
+        assert_eq!((rows[0].file, &rows[0].group), (0, &rows[1].group));
     }
 
     #[test]

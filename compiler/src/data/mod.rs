@@ -22,8 +22,8 @@ pub use samples::Samples;
 pub(crate) use table::take_rows;
 use table::{Column, Table};
 
-use crate::Port;
 use crate::error::{InFile, Result, quoted};
+use crate::{Model, Port};
 
 /// Samples for calibrating, training or evaluating. Files are read a sample at a time, so any size will do.
 ///
@@ -32,6 +32,7 @@ use crate::error::{InFile, Result, quoted};
 pub struct Dataset {
     source: Source,
     limit: usize,
+    is_for_float: bool,
 }
 
 #[derive(Clone)]
@@ -57,7 +58,7 @@ impl Dataset {
             return Ok(Self::from_tables([Table::open(path)?]));
         }
         let folder = Folder::open(path, images.classes.as_deref())?;
-        Ok(Self { source: Source::Folder(Arc::new(folder), images.clone()), limit: usize::MAX })
+        Ok(Self { source: Source::Folder(Arc::new(folder), images.clone()), limit: usize::MAX, is_for_float: false })
     }
 
     /// Arrays in memory, as an `.npz` file would hold them.
@@ -73,13 +74,24 @@ impl Dataset {
     }
 
     fn from_tables(tables: impl IntoIterator<Item = Table>) -> Self {
-        Self { source: Source::Tables(tables.into_iter().map(Arc::new).collect()), limit: usize::MAX }
+        Self {
+            source: Source::Tables(tables.into_iter().map(Arc::new).collect()),
+            limit: usize::MAX,
+            is_for_float: false,
+        }
     }
 
     /// At most `count` samples, spread evenly, so that a set sorted by class keeps its mix.
     #[must_use]
     pub fn limit(self, count: usize) -> Self {
         Self { limit: count, ..self }
+    }
+
+    /// Notes whether the data also feeds `other` as plain numbers. Its integers are then real values to a quantized
+    /// input too, unless they are of that input's own type.
+    pub(crate) fn shared_with(&self, other: Option<&Model>) -> Self {
+        let takes_floats = |other: &Model| other.inputs().iter().all(|input| !input.ty.elem.is_quantized());
+        Self { is_for_float: other.is_some_and(takes_floats), ..self.clone() }
     }
 
     /// Matches the data against a model's inputs. Fails if a name or a shape does not fit, or there is no sample.

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use qcc_ir::Tensor;
+use qcc_ir::{ElemType, Tensor};
 
-use super::convert::first_non_finite;
+use super::convert::{convert, first_non_finite};
 use super::folder::{Entry, Folder};
 use super::images::Preparer;
 use super::table::{Division, GROUPS, LABELS, Table};
@@ -28,6 +28,7 @@ pub struct Samples {
     has_labels: bool,
     has_groups: bool,
     finite_only: bool,
+    is_for_float: bool,
     warnings: Vec<String>,
 }
 
@@ -101,6 +102,7 @@ impl Samples {
             has_labels,
             has_groups,
             finite_only: true,
+            is_for_float: dataset.is_for_float,
             warnings,
         })
     }
@@ -139,7 +141,7 @@ impl Samples {
 
     /// The sample before its conversion to the inputs' types.
     pub(crate) fn as_stored(&self, index: usize) -> Result<Vec<Tensor>> {
-        let tensors = match self.place(index)? {
+        let mut tensors = match self.place(index)? {
             Place::Arrays { table, division, sample, .. } => {
                 table.read_sample(division, sample).map_err(|error| table.blame(error))?
             }
@@ -154,6 +156,11 @@ impl Samples {
             if let Some(value) = fault {
                 let error = Error::data(format!("input {} holds {value}", quoted(&input.name)));
                 return Err(self.blame(index, error.with_help("remove or repair this sample")));
+            }
+        }
+        for (tensor, input) in tensors.iter_mut().zip(&self.inputs) {
+            if self.is_for_float && input.ty.elem.is_quantized() && tensor.dtype() != input.ty.elem.dtype() {
+                *tensor = convert(tensor, &ElemType::F32)?;
             }
         }
         Ok(tensors)

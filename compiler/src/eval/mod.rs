@@ -24,6 +24,7 @@ impl Compiler {
     /// Measures `model` on `data`. A missed threshold is part of the result: see [`Evaluation::check`].
     pub fn evaluate(&self, model: &Model, data: &Dataset, options: &EvalOptions) -> Result<Evaluation> {
         let _span = tracing::info_span!("evaluate").entered();
+        let data = &data.shared_with(options.against.as_ref());
         let contender = |model| -> Result<_> {
             let samples = data.samples(&Model::inputs(model))?;
             Ok(Contender { model, session: self.session(model, &options.session)?, samples })

@@ -51,6 +51,7 @@ struct Plan {
     outputs: Vec<Port>,
     /// For each output, its place among the other model's.
     counterparts: Vec<usize>,
+    /// Whether the same tensors can feed both models.
     shares_inputs: bool,
     ranges: Vec<InputRange>,
     calibration: HashSet<SampleHash>,
@@ -63,7 +64,7 @@ impl Scoring<'_> {
             inputs: model.inputs(),
             outputs: model.outputs(),
             counterparts: self.against.map_or(Ok(Vec::new()), |against| counterparts(model, against.model))?,
-            shares_inputs: self.against.is_none_or(|against| against.model.inputs() == model.inputs()),
+            shares_inputs: self.against.is_some_and(|against| are_alike(&model.inputs(), &against.model.inputs())),
             ranges: InputRange::of_inputs(model.graph()),
             calibration: recorded_calibration_samples(model.graph()).into_iter().collect(),
         };
@@ -84,8 +85,8 @@ impl Scoring<'_> {
 
     fn score(&self, plan: &Plan, own: &mut Runner, against: Option<&mut Runner>, index: usize) -> Result<Scored> {
         let samples = &self.own.samples;
-        let stored = samples.as_stored(index)?;
-        let inputs = samples.convert(index, &stored)?;
+        let real = real_values(samples.as_stored(index)?, &plan.inputs).map_err(|error| samples.blame(index, error))?;
+        let inputs = samples.convert(index, &real)?;
         let outputs = match self.given {
             Some(given) => {
                 real_values(given.as_stored(index)?, &plan.outputs).map_err(|error| given.blame(index, error))?
@@ -93,7 +94,7 @@ impl Scoring<'_> {
             None => own.run(&inputs)?,
         };
         let reference = match against.zip(self.against) {
-            Some((runner, _)) if plan.shares_inputs => runner.run(&inputs)?,
+            Some((runner, _)) if plan.shares_inputs => runner.run(&real)?,
             Some((runner, against)) => runner.run(&against.samples.get(index)?)?,
             None => Vec::new(),
         };
@@ -105,7 +106,6 @@ impl Scoring<'_> {
                 samples.blame(index, error.within(format_args!("output {}", quoted(&plan.outputs[number].name))))
             })
         };
-        let real = real_values(stored, &plan.inputs)?;
         Ok(Scored {
             outputs: outputs.iter().enumerate().map(tally).collect::<Result<_>>()?,
             rows,
@@ -114,6 +114,13 @@ impl Scoring<'_> {
             was_calibrated_on: !plan.calibration.is_empty() && plan.calibration.contains(&SampleHash::of(&real)),
         })
     }
+}
+
+fn are_alike(own: &[Port], other: &[Port]) -> bool {
+    let is_alike = |(a, b): (&Port, &Port)| {
+        (own.len() == 1 || a.name == b.name) && a.ty.with_elem(b.ty.elem.clone()).is_compatible(&b.ty)
+    };
+    own.len() == other.len() && own.iter().zip(other).all(is_alike)
 }
 
 /// Floats mean themselves; integers meant for a quantized port are points of its grid.

@@ -38,6 +38,7 @@ fn parse(text: &str) -> Result<Recipe> {
     for (key, value) in &table {
         match (&*normal(key), value) {
             ("version", Value::Integer(VERSION)) => {}
+            ("version", Value::String(text)) if text.trim().parse() == Ok(VERSION) => {}
             ("version", _) => {
                 return Err(Error::options(format!("this recipe has version {value}, but this qcc reads {VERSION}"))
                     .with_help("upgrade qcc"));

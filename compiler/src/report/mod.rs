@@ -55,6 +55,7 @@ impl Compiler {
     /// Evaluates `model` and compares it, layer by layer, with the model that `options` sets it against.
     pub fn report(&self, model: &Model, data: &Dataset, options: &EvalOptions) -> Result<Report> {
         let float = options.against.as_ref().ok_or_else(|| Error::options("a report needs a model to compare with"))?;
+        let data = &data.shared_with(Some(float));
         let evaluation = self.evaluate(model, data, options)?;
         let _span = tracing::info_span!("report").entered();
         let (session, float) = (self.session(model, &options.session)?, self.session(float, &options.session)?);

@@ -81,6 +81,16 @@ fn labels_that_are_values_give_an_error_and_not_an_accuracy() {
 }
 
 #[test]
+fn both_models_see_the_same_real_values_of_integer_data() {
+    let scratch = two_models();
+    scratch.write("coarse.qir", identity("q<i8, 2.0, -128>[batch,2]"));
+    for data in [Tensor::from_vec(&[1, 2], vec![10u8, 200]), Tensor::from_vec(&[1, 2], vec![-123i8, -28])] {
+        scratch.save_arrays("test.npz", [("x", data)]);
+        assert_eq!(scratch.json(EVAL)["outputs"][0]["max_error"], 0.0);
+    }
+}
+
+#[test]
 fn fault_29_data_outside_the_calibrated_range_draws_a_warning() {
     let scratch = two_models();
     assert!(!scratch.expect(0, EVAL).1.contains("clipped"));
