@@ -39,6 +39,25 @@ fn provenance_travels_in_every_format_and_reveals_calibration_samples() {
 }
 
 #[test]
+fn the_walk_through_runs_as_it_is_written() {
+    let (scratch, mut commands) = (Scratch::new(), 0);
+    let parts: Vec<_> = include_str!("../../../docs/walkthrough.md").split("```").collect();
+    for [prose, block] in parts.as_chunks().0 {
+        match block.split_once('\n').unwrap() {
+            ("toml", text) => scratch.write(prose.rsplit('`').nth(1).unwrap(), text),
+            (_, lines) => {
+                for line in lines.lines() {
+                    let (command, status) = line.split_once("# exits with ").unwrap_or((line, "0"));
+                    scratch.expect(status.parse().unwrap(), command.strip_prefix("qcc ").unwrap());
+                    commands += 1;
+                }
+            }
+        }
+    }
+    assert!(commands > 10 && scratch.path("int2.html").exists());
+}
+
+#[test]
 fn every_flag_of_the_reference_page_exists() {
     let (scratch, page) = (Scratch::new(), include_str!("../../../docs/cli.md"));
     let known = scratch.qcc("completions bash");
