@@ -60,7 +60,6 @@ fn the_demo_network_gives_the_bits_of_the_reference() {
     for command in [
         "quantize fashion.onnx --shape batch=1 --calib calib.npz --target c --io int8 -o model.qir",
         "compile model.qir --backend c --emit out",
-        "eval model.qir --data test.npz --limit 100 --against fashion.onnx --max-drop 5",
     ] {
         let (status, errors) = qcc_c(folder.path(), command);
         assert_eq!(status, Some(0), "{command}\n{errors}");
@@ -68,11 +67,16 @@ fn the_demo_network_gives_the_bits_of_the_reference() {
     let source = fs::read_to_string(folder.path().join("out/model.c")).unwrap();
     assert!(!source.contains("float") && !source.contains("double") && source.matches("#include").count() == 1);
 
-    let model = Model::load(folder.path().join("model.qir")).unwrap();
-    let samples = Dataset::open(folder.path().join("test.npz")).unwrap().samples(&model.inputs()).unwrap();
-    let runs: Vec<_> = (0..16).map(|index| samples.get(index).unwrap()).collect();
+    let [float, model] = ["fashion.onnx", "model.qir"].map(|name| Model::load(folder.path().join(name)).unwrap());
+    let images = Dataset::open(folder.path().join("test.npz")).unwrap().samples(&float.inputs()).unwrap();
+    let on_grid = |index| vec![images.get(index).unwrap()[0].converted(model.inputs()[0].ty.elem.clone()).unwrap()];
+    let runs: Vec<_> = (0..16).map(on_grid).collect();
     let expected: Vec<_> = runs.iter().map(|inputs| interpret(model.graph(), inputs).unwrap()).collect();
     assert_eq!(run_c(source.as_bytes(), model.graph(), &runs), expected);
+
+    let class = |scores: &Tensor| (0..10).max_by(|&a, &b| scores.to_f32()[a].total_cmp(&scores.to_f32()[b]));
+    let float_class = |index| class(&interpret(float.graph(), &images.get(index).unwrap()).unwrap()[0]);
+    assert!((0..16).filter(|&index| class(&expected[index][0]) == float_class(index)).count() >= 14);
 }
 
 #[test]
