@@ -10,8 +10,10 @@ use qcc_passes::quantize::{
 use qcc_passes::testing::{Snapshots, seeded_inputs};
 use qcc_passes::{Context, Pass, PassError, Pipeline};
 
+type Samples = Vec<Vec<Tensor>>;
+
 /// A pass that borrows its samples, made into one that a pipeline can own.
-struct WithSamples(fn(&mut Graph, &Vec<Vec<Tensor>>, &mut Context) -> Result<(), PassError>);
+struct WithSamples(fn(&mut Graph, &Samples, &mut Context) -> Result<(), PassError>);
 
 impl Pass for WithSamples {
     fn name(&self) -> &str {
