@@ -64,6 +64,7 @@ impl Backend for Cpu {
     fn rules(&self) -> Rules {
         let mut rules = Rules::default();
         rules.preferred_limits = vec![GroupLimit::FOURS, GroupLimit::PAIRS];
+        rules.fuses_residuals = true;
         rules.winograd_pixels = Some(64);
         rules
     }

@@ -99,7 +99,7 @@ pub(super) struct QuantizeFlags {
     /// The width of weights [default: 8]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(2..=8))]
     weight_bits: Option<u8>,
-    /// The width of activations [default: 8, and 16 after the last weights where the target allows]
+    /// The width of activations [default: 8, and 16 where that costs little and the target allows]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(2..=16))]
     activation_bits: Option<u8>,
     /// The types of the model's inputs and outputs

@@ -84,7 +84,7 @@ impl QuantizeOptions {
         Self { defaults: self.defaults.weight_bits(bits), ..self }
     }
 
-    /// The width of every activation, 2 to 16. By default it is 8, and 16 after the last weights if the target allows.
+    /// The width of every activation, 2 to 16. By default it is 8, and 16 where that costs little and the target allows.
     #[must_use]
     pub fn activation_bits(self, bits: u8) -> Self {
         Self { defaults: self.defaults.activation_bits(bits), ..self }

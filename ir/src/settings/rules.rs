@@ -50,6 +50,8 @@ pub struct Rules {
     pub activation_bits: Vec<u8>,
     /// Whether one operator may read one width of activation and write another.
     pub mixed_widths: bool,
+    /// Whether a layer does the add that alone reads its result, so that 16 bits between the two cost nothing.
+    pub fuses_residuals: bool,
     /// Whether 8-bit activations must be signed (`Some(true)`) or unsigned. If either will do, qcc chooses unsigned.
     pub signed_activations: Option<bool>,
     /// Whether activations must have their zero point mid-range.
@@ -86,6 +88,7 @@ impl Default for Rules {
             weight_bits: (2..=8).collect(),
             activation_bits: (2..=16).collect(),
             mixed_widths: true,
+            fuses_residuals: false,
             signed_activations: None,
             symmetric_activations: false,
             symmetric_weights: false,

@@ -58,9 +58,9 @@ impl Config {
         self.rules.symmetric_activations || settings.symmetric_activations == Some(true)
     }
 
-    /// The integers of an activation. `is_last` means that no weight multiplies it later, so that 16 bits cost little.
-    pub(crate) fn activation_storage(&self, settings: &Settings, is_last: bool) -> Result<Storage, OpError> {
-        let widens = is_last && self.io == Io::Float && self.rules.mixed_widths;
+    /// The integers of an activation. `is_wide` means that 16 bits would cost little.
+    pub(crate) fn activation_storage(&self, settings: &Settings, is_wide: bool) -> Result<Storage, OpError> {
+        let widens = is_wide && self.io == Io::Float && self.rules.mixed_widths;
         let bits =
             width("activations", settings.activation_bits, if widens { 16 } else { 8 }, &self.rules.activation_bits)?;
         Storage::new(bits, bits > 8 || self.signed_activations(), false)

@@ -37,7 +37,9 @@ impl Pass for Conform {
                 self.settle_sign(graph, id, &grid, role)?;
                 continue;
             };
-            if self.0.move_trained_grids {
+            // qcc chose such widths itself, for another target.
+            let is_own_width = grid.storage().bits() > 8 && graph.metadata().contains_key("qcc_version");
+            if self.0.move_trained_grids || is_own_width {
                 let loss =
                     self.move_grid(graph, id, &grid, role).map_err(|cause| PassError::failed(cause.at(&name)))?;
                 context.warn(&name, format!("its trained grid {breach}, so it was moved: {loss}"));

@@ -38,6 +38,7 @@ impl Pass for Dedupe {
 
     fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {
         unstack(graph, context)?;
+        pin_states(graph, &self.0)?;
         let order = graph.live_order();
         let mut classes = Classes {
             config: &self.0,
@@ -61,16 +62,20 @@ fn is_movable(graph: &Graph, id: NodeId) -> bool {
     graph[id].op_as::<FakeQuant>().is_some_and(|op| op.movable)
 }
 
+fn before_moves(graph: &Graph, mut value: Value) -> Value {
+    while graph[value.node()].op().role() == Role::MovesValues
+        && let Some(inner) = graph[value.node()].operand(0)
+    {
+        value = inner;
+    }
+    value
+}
+
 /// Removes one of two fake-quants in a row, where one does the work of both.
 fn unstack(graph: &mut Graph, context: &mut Context) -> Result<(), Error> {
     for id in graph.live_order() {
         let (Some(grid), Some(x)) = (flow::own_grid(graph, id.value()), graph[id].operand(0)) else { continue };
-        let mut source = x;
-        while graph[source.node()].op().role() == Role::MovesValues
-            && let Some(inner) = graph[source.node()].operand(0)
-        {
-            source = inner;
-        }
+        let source = before_moves(graph, x);
         let Some(earlier) = flow::own_grid(graph, source).filter(|_| graph[id].is::<FakeQuant>()) else { continue };
         if flow::same_levels(earlier, grid) {
             context.applied(graph[id].name(), "removed: its operand already lies on this grid");
@@ -81,6 +86,36 @@ fn unstack(graph: &mut Graph, context: &mut Context) -> Result<(), Error> {
         }
     }
     graph.remove_dead();
+    Ok(())
+}
+
+/// The value that a state leaves as, and the fake-quant that it returns through.
+fn state_ends(graph: &Graph, (output, input): &(String, String)) -> Option<(Value, NodeId)> {
+    let leaving = graph.outputs().iter().find(|own| own.name == *output)?.value;
+    let input = graph.inputs().iter().find(|&&own| graph.value_name(own) == input)?;
+    let returning = graph.uses(*input).into_iter().find_map(|place| match place {
+        Use::Operand(reader, 0) if graph[reader].is::<FakeQuant>() => Some(reader),
+        _ => None,
+    });
+    Some((leaving, returning?))
+}
+
+/// Where one end of a state is pinned, pins the other to the same grid, before any other tensor comes to share that.
+fn pin_states(graph: &mut Graph, config: &Config) -> Result<(), Error> {
+    for state in &config.states {
+        let Some((leaving, returning)) = state_ends(graph, state) else { continue };
+        let leaving = before_moves(graph, leaving);
+        let ends = [[leaving.node(), returning], [returning, leaving.node()]];
+        let Some([pinned, free]) =
+            ends.into_iter().find(|ends| !is_movable(graph, ends[0]) && is_movable(graph, ends[1]))
+        else {
+            continue;
+        };
+        if let Some(grid) = flow::own_grid(graph, pinned.value()).cloned() {
+            flow::regrid(graph, free, grid, false)?;
+            graph.remove_if_unused(free);
+        }
+    }
     Ok(())
 }
 
@@ -251,16 +286,9 @@ impl Classes<'_> {
     }
 
     fn tie_states(&mut self, graph: &Graph, context: &mut Context) -> Result<(), Error> {
-        for (output, input) in &self.config.states {
-            let leaving =
-                graph.outputs().iter().find(|own| own.name == *output).and_then(|own| self.of.get(&own.value));
-            let readers =
-                graph.inputs().iter().filter(|&&own| graph.value_name(own) == input).flat_map(|&own| graph.uses(own));
-            let returning = readers.into_iter().find_map(|place| match place {
-                Use::Operand(reader, 0) if graph[reader].is::<FakeQuant>() => self.of.get(&reader.value()),
-                _ => None,
-            });
-            let Some((&leaving, &returning)) = leaving.zip(returning) else { continue };
+        for state @ (output, input) in &self.config.states {
+            let ends = state_ends(graph, state).and_then(|ends| self.of.get(&ends.0).zip(self.of.get(&ends.1.value())));
+            let Some((&leaving, &returning)) = ends else { continue };
             let trained: Vec<_> =
                 [leaving, returning].into_iter().filter(|&member| !self.class(member).movable).collect();
             let grid = match trained[..] {

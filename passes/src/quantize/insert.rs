@@ -108,8 +108,8 @@ impl Inserter<'_> {
                 Ok((storage, axis.filter(|_| per_channel && graph.ty(value).element_count() != Some(0)), symmetric))
             }
             None => {
-                let is_last = self.placement.last.contains(&reader) && flow::weight(graph, reader).is_none();
-                Ok((config.activation_storage(&settings, is_last)?, None, config.symmetric_activations(&settings)))
+                let is_wide = self.placement.wide.contains(&reader) && flow::weight(graph, reader).is_none();
+                Ok((config.activation_storage(&settings, is_wide)?, None, config.symmetric_activations(&settings)))
             }
         }
     }
@@ -137,7 +137,7 @@ impl Inserter<'_> {
     fn activation_op(&self, value: Value) -> Result<FakeQuant, OpError> {
         let (config, graph, id) = (self.config, self.before, value.node());
         let settings = config.settings(graph, id);
-        let storage = config.activation_storage(&settings, self.placement.last.contains(&id))?;
+        let storage = config.activation_storage(&settings, self.placement.wide.contains(&id))?;
         let symmetric = config.symmetric_activations(&settings);
         let fixed = config
             .rules

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use indexmap::IndexMap;
-use qcc_ir::ops::{Dequantize, FakeQuant, Input, Quantize, ShapeOf, Unary};
+use qcc_ir::ops::{Attention, Binary, BinaryKind, Dequantize, FakeQuant, Input, Quantize, ShapeOf, Softmax, Unary};
 use qcc_ir::{ElemType, Graph, NodeId, OperandRole, Role, Use, Value};
 
 use super::config::{Config, Io};
@@ -16,15 +16,15 @@ pub(super) struct Placement {
     pub declined: IndexMap<NodeId, &'static str>,
     /// Values that an integer node reads, perhaps after they are moved.
     pub wanted: HashSet<Value>,
-    /// Integer nodes that come after a weighted one and before none.
-    pub last: HashSet<NodeId>,
+    /// Integer nodes whose results cost little at 16 bits, such as those after a weighted node and before none.
+    pub wide: HashSet<NodeId>,
 }
 
 impl Placement {
     pub fn of(graph: &Graph, config: &Config) -> Self {
         let order = graph.live_order();
         let mut placement =
-            Self { integer: HashSet::new(), declined: IndexMap::new(), wanted: HashSet::new(), last: HashSet::new() };
+            Self { integer: HashSet::new(), declined: IndexMap::new(), wanted: HashSet::new(), wide: HashSet::new() };
         placement.choose(graph, &order, config);
         if !config.wants_all_integer() {
             placement.trim_before_float(graph, &order);
@@ -35,6 +35,9 @@ impl Placement {
         let wanted = read.chain(edges.copied().filter(|_| config.io != Io::Float)).collect();
         placement.wanted = flow::with_sources(graph, &order, wanted);
         placement.find_last(graph, &order, config);
+        if config.rules.fuses_residuals {
+            placement.find_residuals(graph, &order);
+        }
         placement
     }
 
@@ -126,8 +129,28 @@ impl Placement {
                 after_weights.insert(id);
             }
         }
-        self.last =
-            after_weights.into_iter().filter(|id| self.integer.contains(id) && !before_weights.contains(id)).collect();
+        let last = after_weights.into_iter().filter(|id| self.integer.contains(id) && !before_weights.contains(id));
+        self.wide = last.collect();
+    }
+
+    /// A layer's result that only a residual add reads never reaches memory, on a target that fuses the two.
+    fn find_residuals(&mut self, graph: &Graph, order: &[NodeId]) {
+        let is_fusable = |value: &Value| {
+            self.integer.contains(&value.node())
+                && flow::weight(graph, value.node()).is_some()
+                && graph.only_use(*value).is_some()
+        };
+        for &id in order.iter().filter(|id| self.integer.contains(id)) {
+            let is_add = graph[id].op_as::<Binary>().is_some_and(|op| op.kind == BinaryKind::Add);
+            let is_whole = graph[id].present_operands().all(|operand| graph.ty(operand).shape == graph[id].ty().shape);
+            // Of two layers, only one is fused, and which is the back end's choice.
+            if is_add
+                && is_whole
+                && let [layer] = graph[id].present_operands().filter(is_fusable).collect::<Vec<_>>()[..]
+            {
+                self.wide.insert(layer.node());
+            }
+        }
     }
 }
 
@@ -139,6 +162,24 @@ fn is_rounded(graph: &Graph, value: Value) -> bool {
 /// Whether this is the operand that a fake-quant or a quantize rounds.
 pub(super) fn is_rounding(graph: &Graph, place: Use) -> bool {
     matches!(place, Use::Operand(reader, 0) if graph[reader].is::<FakeQuant>() || graph[reader].is::<Quantize>())
+}
+
+/// Whether a constant low enough to shut values out enters just before this node, with no weights in between.
+fn is_masked(graph: &Graph, id: NodeId) -> bool {
+    const MAX_VISITED: usize = 16;
+    let (mut nodes, mut visited) = (vec![id], 0);
+    while let Some(&id) = nodes.get(visited).filter(|_| visited < MAX_VISITED) {
+        visited += 1;
+        if let Some(tensor) = graph.constant(id.value())
+            && tensor.to_f32().iter().any(|&x| x.is_finite() && x <= Attention::SHUTS_OUT)
+        {
+            return true;
+        }
+        if flow::weight(graph, id).is_none() {
+            nodes.extend(flow::gridded_operands(graph, id).map(|operand| operand.1.node()));
+        }
+    }
+    false
 }
 
 fn objection(graph: &Graph, id: NodeId, config: &Config) -> Option<&'static str> {
@@ -161,6 +202,8 @@ fn objection(graph: &Graph, id: NodeId, config: &Config) -> Option<&'static str>
         "its bias is not a constant"
     } else if graph[id].present_operands().any(is_not_finite) {
         "it has a constant that is not finite"
+    } else if graph[id].is::<Softmax>() && !is_rounded(graph, id.value()) && is_masked(graph, id) {
+        "a mask would set the range of its operand"
     } else if is_steep && !config.wants_all_integer() && !is_rounded(graph, id.value()) {
         "it is too steep near zero for a grid; --require-integer quantizes it anyway"
     } else {

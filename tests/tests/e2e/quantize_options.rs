@@ -199,3 +199,43 @@ fn a_layer_and_its_activation_need_only_the_range_after_both() {
     let ([exact, found], (min, max)) = (&outputs(&graph, &model)[0], grid(&model, "sums").range());
     assert!(sqnr(exact, found) > 35.0 && (min + 4.0).abs() < 0.1 && (max - 4.6).abs() < 0.1, "{min} to {max}");
 }
+
+#[test]
+fn a_mask_before_a_softmax_sets_no_range() {
+    let graph = parse(
+        "%x = input : f32[1,16] %w = const : f32[16,4] = seeded(1) %mask = const : f32[4] = [0, 0, 0, -1e9]
+         %logits = matmul(%x, %w) %gate = tanh(%logits) %masked = add(%gate, %mask) %y = softmax(%masked) {axis=1} output y = %y",
+    );
+    let [exact, found] = &outputs(&graph, &quantize(&graph, &seeded(&graph)).model)[0];
+    assert!(sqnr(exact, found) > 30.0 && found[3] == 0.0, "{found:?}");
+}
+
+#[test]
+fn entropy_suits_wide_grids_too() {
+    let graph = parse(TWO_LAYERS);
+    let options = seeded(&graph).activation_bits(16).method(qcc::ir::settings::Method::Entropy);
+    let [exact, found] = &outputs(&graph, &quantize(&graph, &options).model)[0];
+    assert!(sqnr(exact, found) > 35.0);
+}
+
+#[test]
+fn a_pinned_state_does_not_clip_what_is_joined_to_it() {
+    let mut graph = parse(
+        "%x = input : f32[1,4] %h = input : f32[1,4] %w = const : f32[8,4] = seeded(1)
+         %both = concat(%x, %h) {axis=1} %sums = matmul(%both, %w) %next = tanh(%sums) output next = %next",
+    );
+    graph.annotate(graph.outputs()[0].value, Settings::default().range([-1.0, 1.0]));
+    let data =
+        qcc::Dataset::from_arrays([("x", Tensor::from_vec(&[8, 4], (0..32).map(|i| i as f32 / 2.0 - 8.0).collect()))]);
+    let model = quantize(&graph, &qcc::QuantizeOptions::default().calibration(data).state("next", "h")).model;
+    assert_eq!(grid(&model, "h.q"), grid(&model, "next"));
+    assert!(grid(&model, "x.q").range().1 > 7.0, "{}", model.graph());
+}
+
+#[test]
+fn a_model_for_the_cpu_is_narrowed_for_a_target_without_16_bits() {
+    let scratch = two_layers();
+    scratch.qcc("quantize float.qir --calib all.npz -o cpu.qir");
+    assert_mentions(&scratch.expect(0, "quantize cpu.qir -o out.tflite").1, &["so it was moved"]);
+    assert!(load(&scratch, "out.tflite").is_integer_only());
+}

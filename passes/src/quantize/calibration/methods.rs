@@ -10,6 +10,10 @@ type Range = (f32, f32);
 const OUTLIER_REACH: f32 = 16.0;
 /// Clipping errors share a sign and add up downstream, where rounding errors cancel.
 const CLIPPING_WEIGHT: f64 = 2.5;
+/// After a relu they count for more still, since the rare peaks are the features that were found.
+const PEAK_CLIPPING_WEIGHT: f64 = 32.0;
+/// A finer grid than this loses nothing that a histogram could show.
+const MAX_ENTROPY_LEVELS: u32 = 1 << 9;
 
 /// The range that `method` gives a grid of `levels` levels, from the values within `limits`.
 pub(super) fn choose(
@@ -44,7 +48,9 @@ pub(super) fn choose(
             let reach = points.iter().fold(limits, |(min, max), point| (min.min(point.0), max.max(point.0)));
             search(reach, |range| squared_error(&points, range, step(range)))
         }
-        Method::Entropy => search(limits, |range| divergence(&bins, range, step(range))),
+        Method::Entropy if levels <= MAX_ENTROPY_LEVELS => {
+            search(limits, |range| divergence(&bins, range, step(range)))
+        }
         _ => limits,
     }
 }
@@ -111,10 +117,11 @@ fn search(limits: Range, cost: impl Fn(Range) -> f64) -> Range {
 }
 
 fn squared_error(points: &[(f32, f64)], (min, max): Range, step: f64) -> f64 {
+    let weight = if min < 0.0 { CLIPPING_WEIGHT } else { PEAK_CLIPPING_WEIGHT };
     let error = |x: f32| {
         let clipped = f64::from(x - x.max(min).min(max));
         // A value well within the first step rounds to zero, and loses only itself.
-        (step * step / 12.0).min(f64::from(x) * f64::from(x)) + CLIPPING_WEIGHT * clipped * clipped
+        (step * step / 12.0).min(f64::from(x) * f64::from(x)) + weight * clipped * clipped
     };
     points.iter().map(|&(x, count)| error(x) * count).sum()
 }
