@@ -2,8 +2,10 @@
 
 use qcc_ir::{ElemType, Granularity, Graph, Grid, NodeId, Storage, Tensor, Use};
 
+use super::calibration::extremes;
 use super::config::Config;
 use super::flow;
+use super::weights::least_scales;
 use crate::{Context, Pass, PassError};
 
 /// How far from a grid's point, in steps, the float arithmetic of an exporter may leave a weight.
@@ -36,7 +38,10 @@ impl SnappedWeights {
         let per_channel = || per_channel_grid(weights, axis.filter(|_| rules.per_channel_weights)?);
         let with_zero_point = || offset_grid(&values).filter(|_| !rules.symmetric_weights);
         let grid = per_tensor().or_else(per_channel).or_else(with_zero_point)?;
-        Some((slot, weights.converted(grid).ok()?))
+        // A nearly dead channel needs a wider scale, or its bias would not fit.
+        let least = least_scales(graph, &[id], grid.scales().len());
+        let fits = grid.scales().iter().zip(least).all(|(&scale, least)| scale >= least);
+        Some((slot, weights.converted(grid).ok().filter(|_| fits)?))
     }
 }
 
@@ -64,10 +69,6 @@ impl Pass for SnappedWeights {
 
 fn lie_on(values: &[f32], scale: f32) -> bool {
     scale.is_normal() && values.iter().all(|x| (x / scale - (x / scale).round()).abs() <= TOLERANCE)
-}
-
-fn extremes(values: &[f32]) -> (f32, f32) {
-    values.iter().fold((0.0, 0.0), |(min, max), &x| (x.min(min), x.max(max)))
 }
 
 /// Training usually leaves the largest weight at the grid's end. Failing that, the coarsest grid that fits is taken.

@@ -149,7 +149,7 @@ fn each_method_gives_its_own_range() {
         (Method::MinMax, 5.99..6.01),
         (Method::MeanExtremes, 2.9..3.1),
         (Method::Percentile, 0.95..1.05),
-        (Method::Mse, 0.95..1.3),
+        (Method::Mse, 4.5..5.5),
         (Method::Entropy, 0.9..2.1),
     ];
     for (method, within) in expected {

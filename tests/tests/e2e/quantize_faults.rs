@@ -30,7 +30,11 @@ pub fn quantize(graph: &Graph, options: &QuantizeOptions) -> Quantized {
 
 /// Each output of the float graph and of the model, which must give the reference's bits on the CPU.
 pub fn outputs(graph: &Graph, model: &Model) -> Vec<[Vec<f32>; 2]> {
-    let inputs = seeded_inputs(graph, 3);
+    outputs_for(graph, model, 3)
+}
+
+fn outputs_for(graph: &Graph, model: &Model, seed: u64) -> Vec<[Vec<f32>; 2]> {
+    let inputs = seeded_inputs(graph, seed);
     let found = Session::new(model).unwrap().run(&inputs).unwrap();
     if model.is_integer_only() {
         assert_eq!(found, interpret(model.graph(), &inputs).unwrap());
@@ -56,7 +60,10 @@ pub fn sqnr<'a>(exact: impl IntoIterator<Item = &'a f32>, found: impl IntoIterat
 fn check(body: &str) -> Model {
     let graph = parse(body);
     let model = quantize(&graph, &seeded(&graph).require_integer(true)).model;
-    for [exact, found] in outputs(&graph, &model) {
+    let runs: Vec<_> = (0..8).map(|seed| outputs_for(&graph, &model, seed)).collect();
+    for output in 0..graph.outputs().len() {
+        let [exact, found] =
+            [0, 1].map(|side| runs.iter().flat_map(|run| run[output][side].clone()).collect::<Vec<_>>());
         assert!(sqnr(&exact, &found) > 30.0, "{} dB from\n{}", sqnr(&exact, &found), model.graph());
     }
     model

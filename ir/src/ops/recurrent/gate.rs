@@ -63,7 +63,8 @@ mod tests {
             GateFunction::Sigmoid.apply(&mut sigmoid);
             GateFunction::Tanh.apply(&mut tanh);
             assert!((f64::from(sigmoid[0]) - 1.0 / (1.0 + f64::from(-x).exp())).abs() < 2e-7, "sigmoid({x})");
-            assert!((f64::from(tanh[0]) / f64::from(x).tanh() - 1.0).abs() < 1e-6, "tanh({x})");
+            let exact = f64::from(x).tanh();
+            assert!((f64::from(tanh[0]) - exact).abs() <= 1e-6 * exact.abs(), "tanh({x})");
         }
     }
 }

@@ -97,7 +97,7 @@ impl<'a> RoundWeights<'a> {
             values: &values,
             rows: matrix.shape()[0],
             grid: &layer.grid,
-            least_scales: least_scales(graph, layer, matrix.shape()[0]),
+            least_scales: least_scales(graph, &layer.readers, matrix.shape()[0]),
             searches: self.searches,
             power_of_two: self.config.rules.power_of_two_scales,
             moments,
@@ -143,9 +143,9 @@ fn bias(graph: &Graph, reader: NodeId) -> Option<Tensor> {
 }
 
 /// For each output channel, the least weight scale at which every reader's bias leaves half of 32 bits to the sums.
-fn least_scales(graph: &Graph, layer: &Layer, rows: usize) -> Vec<f32> {
+pub(super) fn least_scales(graph: &Graph, readers: &[NodeId], rows: usize) -> Vec<f32> {
     let mut least = vec![0.0f32; rows];
-    for &reader in &layer.readers {
+    for &reader in readers {
         let data = graph[reader].operand(0).and_then(|data| flow::upstream_grid(graph, data));
         let Some((data, bias)) = data.zip(bias(graph, reader)) else { continue };
         for (row, bias) in bias.to_f32().iter().enumerate() {
