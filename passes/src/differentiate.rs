@@ -119,7 +119,7 @@ impl Pass for Differentiate {
     }
 
     fn summary(&self) -> &str {
-        "adds the gradient of the first output's sum with respect to each float input"
+        "Adds the gradient of the first output's sum with respect to each float input"
     }
 
     fn run(&self, graph: &mut Graph, _: &mut Context) -> Result<(), PassError> {

@@ -12,7 +12,7 @@ use crate::{Compiler, formats};
 fn treatment(role: Role) -> &'static str {
     match role {
         Role::Arithmetic => "Computes in integers, and its result gets a range",
-        Role::Bounded { .. } => "The same, with a range inside the function's bounds",
+        Role::Bounded { .. } => "Computes in integers, with a range inside the function's bounds",
         Role::MovesValues => "Keeps its operand's grid",
         Role::JoinsValues => "Its operands share one grid",
         Role::Converts => "Takes values onto a grid or off it",

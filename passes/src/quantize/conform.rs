@@ -21,7 +21,7 @@ impl Pass for Conform {
     }
 
     fn summary(&self) -> &str {
-        "checks trained grids and fused activations against the target's rules"
+        "Checks trained grids and fused activations against the target's rules"
     }
 
     fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {

@@ -33,7 +33,7 @@ impl Pass for Dedupe {
     }
 
     fn summary(&self) -> &str {
-        "shares one grid, or requantizes, wherever quantization parameters conflict"
+        "Shares one grid, or requantizes, wherever quantization parameters conflict"
     }
 
     fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {

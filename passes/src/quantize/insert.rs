@@ -30,7 +30,7 @@ impl Pass for InsertFakeQuant {
     }
 
     fn summary(&self) -> &str {
-        "inserts fake-quant on weights, arithmetic results, and model inputs and constants"
+        "Inserts fake-quant on weights, arithmetic results, and model inputs and constants"
     }
 
     fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {

@@ -10,7 +10,7 @@ use crate::{Match, Patch, Rewrite, Skip};
 ///
 /// With `implies_grids`, the operand of a rounded leaky relu also gets a 16-bit grid, which needs no samples.
 pub fn integer_forms(implies_grids: bool) -> Rewrite {
-    let pass = Rewrite::new("integer-forms", respell).described("respells divisions by constants, and squares");
+    let pass = Rewrite::new("integer-forms", respell).described("Respells divisions by constants, and squares");
     if implies_grids { pass.or(imply_grid) } else { pass }
 }
 

@@ -36,9 +36,9 @@ impl Pass for Lower {
 
     fn summary(&self) -> &str {
         if self.keeps_fake_quant {
-            "makes operators between a dequantize and a quantize integer"
+            "Makes operators between a dequantize and a quantize integer"
         } else {
-            "makes operators between fake-quants integer, and removes the conversions"
+            "Makes operators between fake-quants integer, and removes the conversions"
         }
     }
 

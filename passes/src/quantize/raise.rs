@@ -30,7 +30,7 @@ impl Pass for Raise {
     }
 
     fn summary(&self) -> &str {
-        "rewrites integer operators and quantize-dequantize pairs as floats between fake-quants"
+        "Rewrites integer operators and quantize-dequantize pairs as floats between fake-quants"
     }
 
     fn run(&self, graph: &mut Graph, _: &mut Context) -> Result<(), PassError> {

@@ -66,7 +66,7 @@ impl Pass for LowerRecurrent {
     }
 
     fn summary(&self) -> &str {
-        "makes the products inside LSTM and GRU layers integer"
+        "Makes the products inside LSTM and GRU layers integer"
     }
 
     fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {

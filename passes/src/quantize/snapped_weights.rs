@@ -51,7 +51,7 @@ impl Pass for SnappedWeights {
     }
 
     fn summary(&self) -> &str {
-        "keeps the grid of float weights that already lie on one"
+        "Keeps the grid of float weights that already lie on one"
     }
 
     fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {

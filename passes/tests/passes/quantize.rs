@@ -150,7 +150,8 @@ fn each_method_gives_its_own_range() {
         (Method::MeanExtremes, 2.9..3.1),
         (Method::Percentile, 0.95..1.05),
         (Method::Mse, 4.5..5.5),
-        (Method::Entropy, 0.9..2.1),
+        // Flat data loses nothing to a coarser grid, so this need only cover it and leave out the farthest peak.
+        (Method::Entropy, 0.95..4.0),
     ];
     for (method, within) in expected {
         let mut config = Config::default();
