@@ -79,6 +79,62 @@ fn an_integer_model_for_the_cpu_keeps_its_bits_and_its_edges() {
     assert!(Model::from(back).is_integer_only());
 }
 
+/// The bits of the largest constant once the graph has been through a file, which must not change its results.
+#[track_caller]
+fn stored_bits(body: &str) -> Option<u8> {
+    let graph: Graph = format!("qir 1\n{body}\noutput y = %y").parse().unwrap();
+    let (back, inputs) = (round_trip(&Scratch::new(), &graph).unwrap(), seeded_inputs(&graph, 1));
+    let [expected, found] = [&graph, &back].map(|graph| interpret(graph, &inputs).unwrap());
+    compare(&graph, &expected, &found, Tolerance::Relative(1e-6)).unwrap();
+    let constants = back.live_order().into_iter().filter_map(|id| back.constant(id.value()));
+    Some(constants.max_by_key(|tensor| tensor.len())?.elem().grid()?.storage().bits())
+}
+
+#[test]
+fn narrow_weights_are_int4_for_the_kernels_that_read_it() {
+    let layers = [
+        ("[1,4,4,3]", "[5,3,3,3]", "conv(%x, %w)", "[1,2,2,5]", [4, 8]),
+        ("[1,4,4,5]", "[5,3,3,1]", "conv(%x, %w) {groups=5}", "[1,2,2,5]", [4, 8]),
+        ("[1,2,2,3]", "[5,3,3,3]", "conv_transpose(%x, %w)", "[1,4,4,5]", [8, 8]),
+        ("[2,7]", "[7,5]", "matmul(%x, %w)", "[2,5]", [4, 4]),
+    ];
+    for (x, w, layer, y, bits) in layers {
+        for (data, bits) in ["q<i8, 0.1, 3>", "q<i16, 0.001, 0>"].into_iter().zip(bits) {
+            for grid in ["q<i4, 0.02, 0>", "q<u4, 0.02, 8>", "q<i3n, 0.02, 0>"] {
+                let body =
+                    format!("%x = input : {data}{x}\n%w = const : {grid}{w} = seeded(1)\n%y = {layer} : {data}{y}");
+                assert_eq!(stored_bits(&body), Some(bits), "{body}");
+            }
+        }
+    }
+}
+
+#[test]
+fn narrow_tables_are_int4_if_their_rows_are_whole_bytes() {
+    let (direct, moved) =
+        ("%y = dequantize(%rows)", "%moved = transpose(%rows) {perm=[1, 0]}\n%y = dequantize(%moved)");
+    for (width, readers, bits) in [(6, direct, 4), (5, direct, 8), (6, moved, 8)] {
+        let table = format!("%table = const : q<i4, 0.5, 1>[9,{width}] = seeded(1)");
+        let body = format!(
+            "%x = input : f32[3,9]\n%ids = arg_max(%x) {{axis=1}} : i64[3]\n{table}\n%rows = gather(%table, %ids)"
+        );
+        assert_eq!(stored_bits(&format!("{body}\n{readers}")), Some(bits), "{body}");
+    }
+}
+
+#[test]
+fn narrow_weights_of_a_float_layer_stay_narrow_unless_their_blocks_are_ragged() {
+    let product = |grid: &str| {
+        stored_bits(&format!(
+            "%x = input : f32[3,8]\n%s = const : {grid}[8,2] = seeded(1)\n%w = dequantize(%s)\n%y = matmul(%x, %w)"
+        ))
+    };
+    assert_eq!(product("q<u4, axis=1, [0.5, 0.25], [3, 9]>"), Some(4));
+    assert_eq!(product("q<i4, axis=0, block=4, [0.5, 0.25, 1.0, 2.0], 0>"), Some(4));
+    assert_eq!(product("q<i6, axis=0, block=4, [0.5, 0.25, 1.0, 2.0], 0>"), Some(8));
+    assert_eq!(product("q<i4, axis=0, block=5, [0.5, 0.25, 1.0, 2.0], 0>"), None);
+}
+
 #[test]
 fn an_integer_node_that_tflite_lacks_is_written_in_float_with_a_warning() {
     let scratch = Scratch::new();

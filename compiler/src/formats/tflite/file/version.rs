@@ -3,6 +3,7 @@
 use qcc_ir::{DType, ElemType};
 
 use super::Builtin;
+use crate::formats::constants::is_packed;
 
 /// The first version of `builtin` that takes inputs of these types and shapes.
 pub fn least_version(builtin: Builtin, inputs: &[(&ElemType, &[usize])]) -> i32 {
@@ -10,8 +11,14 @@ pub fn least_version(builtin: Builtin, inputs: &[(&ElemType, &[usize])]) -> i32 
     let data = usize::from(builtin == SELECT_V2) + 2 * usize::from(builtin == TRANSPOSE_CONV);
     let (elem, shape) = inputs[data];
     let per_channel = |index: usize| inputs[index].0.grid().is_some_and(|grid| !grid.is_per_tensor());
+    let is_int4 = |index: usize| is_packed(inputs[index].0);
     // For float and uint8, for int8, and for int16.
     let [plain, int8, int16] = match builtin {
+        CONV_2D | DEPTHWISE_CONV_2D if is_int4(1) => [7, 7, 7],
+        FULLY_CONNECTED if is_int4(1) && per_channel(1) => [12, 12, 13],
+        FULLY_CONNECTED if is_int4(1) => [10, 10, 13],
+        DEQUANTIZE if is_int4(0) => [6, 6, 6],
+        GATHER if is_int4(0) => [7, 7, 7],
         CONV_2D if inputs[1].1.last() != shape.last() => [6, 6, 6],
         CONV_2D => [1, 3, 4],
         DEPTHWISE_CONV_2D => [2, 3, 5],

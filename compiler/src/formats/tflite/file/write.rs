@@ -12,6 +12,7 @@ use super::fields::{
 use super::flatbuffer::{Field, Link};
 use super::{Builtin, IDENTIFIER, NOTES_KEY, SCHEMA_VERSION};
 use crate::error::{Error, ErrorKind, Result};
+use crate::formats::constants::stored_bytes;
 
 /// Runtimes read constants in place, with vector loads.
 const DATA_ALIGNMENT: usize = 16;
@@ -31,7 +32,7 @@ pub struct DraftTensor {
     pub type_code: u8,
     pub shape: Vec<usize>,
     pub grid: Option<Grid>,
-    /// A constant's bytes, as they are stored.
+    /// A constant's values, in the file's type.
     pub data: Option<Tensor>,
 }
 
@@ -94,10 +95,10 @@ impl Draft {
         }
         let mut out = Writer { builder: FlatBufferBuilder::with_capacity(most), zero_points: HashMap::new() };
 
+        let data: Vec<_> = self.tensors.iter().map(|tensor| tensor.data.as_ref().map(stored_bytes)).collect();
         // Buffer 0 is always empty, and equal constants are stored once.
         let mut buffers: IndexMap<&[u8], Offset> = IndexMap::from([(&[][..], out.table(&[], |_| {}))]);
-        let data = self.tensors.iter().filter_map(|tensor| tensor.data.as_ref().map(Tensor::bytes));
-        for bytes in data.chain(self.notes.as_ref().map(String::as_bytes)) {
+        for bytes in data.iter().filter_map(Option::as_deref).chain(self.notes.as_ref().map(String::as_bytes)) {
             buffers.entry(bytes).or_insert_with(|| out.buffer(bytes));
         }
         let buffer_of = |bytes: Option<&[u8]>| bytes.and_then(|bytes| buffers.get_index_of(bytes)).unwrap_or(0) as u32;
@@ -111,8 +112,8 @@ impl Draft {
             *version = operator.version.max(*version);
         }
         let codes: Vec<_> = versions.iter().map(|(&builtin, &version)| out.code(builtin, version)).collect();
-        let tensor = |tensor: &DraftTensor| out.tensor(tensor, buffer_of(tensor.data.as_ref().map(Tensor::bytes)));
-        let tensors: Vec<_> = self.tensors.iter().map(tensor).collect();
+        let tensors = self.tensors.iter().zip(&data);
+        let tensors: Vec<_> = tensors.map(|(tensor, data)| out.tensor(tensor, buffer_of(data.as_deref()))).collect();
         let links = [
             (subgraph::TENSORS, out.list(&tensors)),
             (subgraph::INPUTS, out.list(&self.inputs)),

@@ -1,7 +1,7 @@
 //! Operators that rearrange, join or repeat values.
 
-use qcc_ir::ops::{Concat, Expand, Extent, Pad, PadMode, Range, Reshape, ShapeOf};
-use qcc_ir::{Dim, Tensor, Value};
+use qcc_ir::ops::{Concat, Dequantize, Expand, Extent, Pad, PadMode, Range, Reshape, ShapeOf};
+use qcc_ir::{Dim, Granularity, Graph, Tensor, Value};
 
 use super::site::{Site, axis, invalid, size};
 use crate::error::Result;
@@ -24,7 +24,24 @@ pub(super) fn reshape(site: &mut Site<'_, '_>) -> Result<()> {
     };
     let extent = |value| if value == -1 { Ok(Extent::Rest) } else { size(value).map(Extent::Fixed) };
     let y = site.add(Reshape::new(sizes.into_iter().map(extent).collect::<Result<Vec<_>>>()?), &[x])?;
+    let y = match rows_as_blocks(site.graph(), x, y) {
+        Some(weights) => {
+            let weights = site.constant(weights);
+            site.real(weights)?
+        }
+        None => y,
+    };
     site.finish(y)
+}
+
+/// The weights with a scale for each block that `joined` stands for, if it joins `rows` that have a scale each.
+fn rows_as_blocks(graph: &Graph, rows: Value, joined: Value) -> Option<Tensor> {
+    let stored = graph.constant(graph.producer::<Dequantize>(rows).and(graph[rows.node()].operand(0))?)?;
+    let grid = stored.elem().grid().filter(|grid| grid.granularity() == Granularity::Axis(0))?;
+    let (&[_, size], shape) = (stored.shape(), graph.ty(joined).fixed_shape()?) else { return None };
+    let axis = shape.len().checked_sub(1).filter(|&axis| shape[axis] > size && shape[axis].is_multiple_of(size))?;
+    let blocks = grid.with_granularity(Granularity::Block { axis, size }).ok()?;
+    stored.with_elem(stored.dtype()).ok()?.reshaped(&shape).ok()?.with_elem(blocks).ok()
 }
 
 pub(super) fn squeeze(site: &mut Site<'_, '_>) -> Result<()> {

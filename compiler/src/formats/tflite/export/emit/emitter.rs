@@ -4,13 +4,15 @@ use std::collections::{HashMap, HashSet};
 
 use qcc_ir::arithmetic::Bounds;
 use qcc_ir::ops::{Conv, ConvTranspose, MatMul};
-use qcc_ir::{Clamp, DType, ElemType, Graph, Grid, Node, NodeId, OpError, Storage, Tensor, Value};
+use qcc_ir::{Clamp, DType, ElemType, Granularity, Graph, Grid, Node, NodeId, OpError, Storage, Tensor, Value};
 
 use super::super::{ACTIVATIONS, is_symmetric, lacks};
+use super::narrow::{as_int4, blocks_as_rows};
 use super::{is_matrix_of_weights, stored_weights};
 use crate::error::Result;
+use crate::formats::constants::is_packed;
 use crate::formats::tflite::file::fields::activation;
-use crate::formats::tflite::file::{Builtin, Draft, DraftOperator, DraftTensor, Options, code_of, least_version};
+use crate::formats::tflite::file::{Builtin, Draft, DraftOperator, DraftTensor, INT4, Options, code_of, least_version};
 
 /// A tensor of the file.
 #[derive(Clone)]
@@ -54,7 +56,7 @@ fn file_elem(elem: &ElemType, signed: bool) -> Result<ElemType> {
 }
 
 /// The same steps from the zero point, in the integers of `elem`.
-fn restated(tensor: &Tensor, elem: ElemType) -> Result<Tensor> {
+pub(super) fn restated(tensor: &Tensor, elem: ElemType) -> Result<Tensor> {
     let Some((from, to)) = tensor.elem().grid().zip(elem.grid()) else { return Ok(tensor.clone()) };
     let shift = i64::from(to.zero_point() - from.zero_point());
     if shift == 0 && tensor.dtype() == elem.dtype() {
@@ -141,7 +143,8 @@ impl<'a> Emitter<'a> {
         while !self.taken_names.insert(name.clone()) {
             name = format!("{name}#{index}");
         }
-        let type_code = code_of(elem.dtype()).ok_or_else(|| lacks(format!("the type {}", elem.dtype())))?;
+        let type_code = if is_packed(&elem) { Some(INT4) } else { code_of(elem.dtype()) };
+        let type_code = type_code.ok_or_else(|| lacks(format!("the type {}", elem.dtype())))?;
         self.draft.tensors.push(DraftTensor {
             name,
             type_code,
@@ -212,10 +215,29 @@ impl<'a> Emitter<'a> {
             return self.constant(restated(&tensor, file_elem(tensor.elem(), signed)?)?).map(Some);
         }
         let Some(tensor) = stored_weights(self.graph, value.node()) else { return Ok(None) };
-        let tensor = tensor.transposed(perm)?;
-        let packed = self.constant(restated(&tensor, file_elem(tensor.elem(), true)?)?)?;
-        self.apply(Builtin::DEQUANTIZE, &[&packed], Options::default(), DType::F32.into(), packed.shape.clone())
-            .map(Some)
+        self.widened(&tensor.transposed(perm)?).map(Some)
+    }
+
+    /// The real values of stored weights.
+    fn widened(&mut self, tensor: &Tensor) -> Result<Held> {
+        if let Some(rows) = blocks_as_rows(tensor)? {
+            let rows = self.widened(&rows)?;
+            return self.reshaped(&rows, tensor.shape().to_vec());
+        }
+        if tensor.elem().grid().is_some_and(|grid| matches!(grid.granularity(), Granularity::Block { .. })) {
+            return self.constant(tensor.converted(DType::F32)?);
+        }
+        let stored = as_int4(tensor)?.map_or_else(|| restated(tensor, file_elem(tensor.elem(), true)?), Ok)?;
+        let stored = self.constant(stored)?;
+        self.apply(Builtin::DEQUANTIZE, &[&stored], Options::default(), DType::F32.into(), stored.shape.clone())
+    }
+
+    /// A constant operand as `INT4`, with its axes in the order `perm`, if it fits.
+    pub fn int4_operand(&mut self, index: usize, perm: &[usize]) -> Result<Option<Held>> {
+        let Some(tensor) = self.graph.constant(self.value(index)?).filter(|tensor| is_packed(tensor.elem())) else {
+            return Ok(None);
+        };
+        as_int4(&tensor.transposed(perm)?)?.map(|tensor| self.constant(tensor)).transpose()
     }
 
     /// The second operand, with its axes in the order `perm`.

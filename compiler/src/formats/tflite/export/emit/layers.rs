@@ -36,10 +36,21 @@ fn shape_of(graph: &Graph, id: NodeId, index: usize) -> Option<Vec<usize>> {
     graph.ty(graph[id].operand(index)?).fixed_shape()
 }
 
+/// Whether LiteRT's kernel takes `INT4` weights. Its 16-bit depthwise kernel accepts them, and reads them as bytes.
+fn takes_int4(builtin: Builtin, data: DType) -> bool {
+    match builtin {
+        Builtin::CONV_2D | Builtin::DEPTHWISE_CONV_2D => data == DType::I8,
+        Builtin::FULLY_CONNECTED => matches!(data, DType::I8 | DType::I16),
+        _ => false,
+    }
+}
+
 /// The data, the weights in the order `perm`, and the bias, which TFLite's convolutions cannot do without.
-fn product_operands(out: &mut Emitter<'_>, perm: &[usize]) -> Result<[Held; 3]> {
+fn product_operands(out: &mut Emitter<'_>, builtin: Builtin, perm: &[usize]) -> Result<[Held; 3]> {
     let signed = out.graph.ty(out.value(1)?).elem.grid().is_none_or(is_symmetric);
-    let (x, weights) = (out.held_as(out.value(0)?, signed)?, out.weights(perm, signed)?);
+    let x = out.held_as(out.value(0)?, signed)?;
+    let packed = if takes_int4(builtin, x.elem.dtype()) { out.int4_operand(1, perm)? } else { None };
+    let weights = packed.map_or_else(|| out.weights(perm, signed), Ok)?;
     let channels = out.result_shape().last().copied().unwrap_or(1);
     let Some((data, factors)) = x.elem.grid().zip(weights.elem.grid()) else {
         let bias = match out.node().operand(2) {
@@ -69,14 +80,14 @@ pub(super) fn conv(out: &mut Emitter<'_>, op: &Conv) -> Result<()> {
         let options = Options::new(KIND).byte(PADDING, padding).int(MULTIPLIER, kernel[0] / channels);
         let options = options.int(STRIDE_H, stride[0]).int(STRIDE_W, stride[1]);
         let options = options.int(DILATION_H, dilation[0]).int(DILATION_W, dilation[1]);
-        let operands = product_operands(out, &[3, 1, 2, 0])?;
+        let operands = product_operands(out, Builtin::DEPTHWISE_CONV_2D, &[3, 1, 2, 0])?;
         let options = |code| options.clone().byte(ACTIVATION, code);
         return out.fused(Builtin::DEPTHWISE_CONV_2D, &operands.each_ref(), options, op.clamp);
     }
     use conv::*;
     let options = Options::new(KIND).byte(PADDING, padding).int(STRIDE_H, stride[0]).int(STRIDE_W, stride[1]);
     let options = options.int(DILATION_H, dilation[0]).int(DILATION_W, dilation[1]);
-    let operands = product_operands(out, &[0, 1, 2, 3])?;
+    let operands = product_operands(out, Builtin::CONV_2D, &[0, 1, 2, 3])?;
     out.fused(Builtin::CONV_2D, &operands.each_ref(), |code| options.clone().byte(ACTIVATION, code), op.clamp)
 }
 
@@ -97,7 +108,8 @@ pub(super) fn conv_transpose(out: &mut Emitter<'_>, op: &ConvTranspose) -> Resul
     let padding = transposed_padding(out.graph, out.id(), op).ok_or_else(|| lacks("this padding"))?;
     let [down, across] = op.window.stride;
     let options = Options::new(KIND).byte(PADDING, padding).int(STRIDE_H, down).int(STRIDE_W, across);
-    let ([x, weights, bias], shape) = (product_operands(out, &[0, 1, 2, 3])?, out.ints(out.result_shape())?);
+    let [x, weights, bias] = product_operands(out, Builtin::TRANSPOSE_CONV, &[0, 1, 2, 3])?;
+    let shape = out.ints(out.result_shape())?;
     let options = |code| options.clone().byte(ACTIVATION, code);
     out.fused(Builtin::TRANSPOSE_CONV, &[&shape, &weights, &x, &bias], options, op.clamp)
 }
@@ -106,7 +118,7 @@ pub(super) fn matmul(out: &mut Emitter<'_>, op: &MatMul) -> Result<()> {
     if is_matrix_of_weights(out.graph, out.value(1)?) {
         use fully_connected::*;
         let options = Options::new(KIND).byte(KEEP_DIMS, out.result_shape().len() != 2);
-        let operands = product_operands(out, if op.transpose_b { &[0, 1] } else { &[1, 0] })?;
+        let operands = product_operands(out, Builtin::FULLY_CONNECTED, if op.transpose_b { &[0, 1] } else { &[1, 0] })?;
         let options = |code| options.clone().byte(ACTIVATION, code);
         return out.fused(Builtin::FULLY_CONNECTED, &operands.each_ref(), options, op.clamp);
     }

@@ -4,6 +4,7 @@ mod elementwise;
 mod emitter;
 mod layers;
 mod movement;
+mod narrow;
 
 use emitter::Emitter;
 pub(super) use layers::{is_matrix_of_weights, padding_code};

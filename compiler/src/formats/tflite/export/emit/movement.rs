@@ -1,10 +1,10 @@
 //! Operators that rearrange, join or pick values.
 
-use qcc_ir::Tensor;
-use qcc_ir::ops::{Concat, Expand, Gather, GatherNd, Pad, PadMode, Reshape, Slice, Transpose};
+use qcc_ir::ops::{Concat, Dequantize, Expand, Gather, GatherNd, Pad, PadMode, Reshape, Slice, Transpose};
+use qcc_ir::{Tensor, Use};
 
 use super::super::lacks;
-use super::emitter::Emitter;
+use super::emitter::{Emitter, Held};
 use crate::error::Result;
 use crate::formats::tflite::file::fields::{concatenation, gather, mirror_pad, strided_slice};
 use crate::formats::tflite::file::{Builtin, Options};
@@ -72,8 +72,19 @@ pub(super) fn pad(out: &mut Emitter<'_>, op: &Pad) -> Result<()> {
     out.moved(Builtin::PADV2, &[&x, &amounts, &value], Options::default())
 }
 
+/// The table as `INT4`, if its rows are whole bytes, as LiteRT assumes, and go only to `DEQUANTIZE`, which can read them.
+fn int4_table(out: &mut Emitter<'_>, op: &Gather) -> Result<Option<Held>> {
+    let shape = out.graph.ty(out.value(0)?).fixed_shape().unwrap_or_default();
+    let widens = |place| matches!(place, Use::Operand(reader, _) if out.graph[reader].is::<Dequantize>());
+    let has_whole_rows = op.axis == 0 && shape.iter().skip(1).any(|size| size.is_multiple_of(2));
+    if !has_whole_rows || !out.graph.uses(out.id().value()).into_iter().all(widens) {
+        return Ok(None);
+    }
+    out.int4_operand(0, &(0..shape.len()).collect::<Vec<_>>())
+}
+
 pub(super) fn gather(out: &mut Emitter<'_>, op: &Gather) -> Result<()> {
-    let table = out.operand(0)?;
+    let table = int4_table(out, op)?.map_or_else(|| out.operand(0), Ok)?;
     // TFLite has no indices that count from the end.
     let indices = match out.graph.constant(out.value(1)?) {
         Some(indices) => {
@@ -83,7 +94,10 @@ pub(super) fn gather(out: &mut Emitter<'_>, op: &Gather) -> Result<()> {
         }
         None => out.operand(1)?,
     };
-    out.moved(Builtin::GATHER, &[&table, &indices], Options::new(gather::KIND).int(gather::AXIS, op.axis))
+    let options = Options::new(gather::KIND).int(gather::AXIS, op.axis);
+    let rows = out.apply(Builtin::GATHER, &[&table, &indices], options, table.elem.clone(), out.result_shape())?;
+    out.define(rows);
+    Ok(())
 }
 
 pub(super) fn gather_nd(out: &mut Emitter<'_>, op: &GatherNd) -> Result<()> {

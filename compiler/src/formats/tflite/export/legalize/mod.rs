@@ -5,7 +5,7 @@ mod rewriter;
 mod spatial;
 
 use qcc_ir::ops::{Cast, Constant, Dequantize, FakeQuant, Input, Quantize};
-use qcc_ir::{Granularity, Graph, NodeId, Tensors, Value, Values, evaluate_node};
+use qcc_ir::{Graph, NodeId, Tensors, Value, Values, evaluate_node};
 use rewriter::Rewriter;
 
 use super::{emit, lacks};
@@ -73,9 +73,7 @@ fn folded(graph: &Graph, id: NodeId) -> Result<Option<Tensors>> {
     }
     let operands: Vec<_> = node.operands().iter().map(|slot| slot.and_then(|value| graph.constant(value))).collect();
     let is_stored_form = operands.first().copied().flatten().is_some_and(|stored| match stored.elem().grid() {
-        Some(grid) if node.is::<Dequantize>() => {
-            grid.storage().bits() <= 8 && !matches!(grid.granularity(), Granularity::Block { .. })
-        }
+        Some(grid) if node.is::<Dequantize>() => grid.storage().bits() <= 8,
         _ => node.is::<FakeQuant>() || emit::widens_half(graph, id),
     });
     Ok((!is_stored_form).then(|| evaluate_node(node, &operands, graph.rounding())).transpose()?)

@@ -57,13 +57,20 @@ impl Rewriter<'_> {
     }
 
     pub fn reshaped(&mut self, value: Value, shape: &[usize]) -> Result<Value> {
-        match self.graph[value.node()].operand(0) {
-            // Weights stay directly behind the node that unpacks them.
-            Some(stored) if self.graph.constant(stored).is_some() && self.graph[value.node()].is::<Dequantize>() => {
-                let stored = self.add(Reshape::to(shape), &[stored])?;
+        let stored = self.graph.producer::<Dequantize>(value).and(self.graph[value.node()].operand(0));
+        let Some(tensor) = stored.and_then(|stored| self.graph.constant(stored)) else {
+            return self.add(Reshape::to(shape), &[value]);
+        };
+        // Weights stay directly behind the node that unpacks them, if their grid can take the new shape.
+        match tensor.reshaped(shape) {
+            Ok(tensor) => {
+                let stored = self.constant(tensor);
                 self.add_as(Dequantize, &[stored], self.elem(value))
             }
-            _ => self.add(Reshape::to(shape), &[value]),
+            Err(_) => {
+                let real = tensor.converted(self.elem(value))?.reshaped(shape)?;
+                Ok(self.constant(real))
+            }
         }
     }
 
