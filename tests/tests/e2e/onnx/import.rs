@@ -162,3 +162,23 @@ fn fault_30_weights_outside_the_folder_missing_or_short_are_refused() {
         scratch.refuses("inspect model/m.onnx", &["`w`", &location, cause]);
     }
 }
+
+#[test]
+fn a_free_length_keeps_its_name_past_a_table_of_positions() {
+    let positions = |rows: usize| {
+        File::of("batch length 2")
+            .weight("zero", list(&[0]))
+            .weight("ids", Tensor::vector((0..rows as i64).rev().collect()))
+            .weight("table", counting(&[rows, 2]))
+            .node("end = Shape x", &[int("start", 1), int("end", 2)])
+            .node("first = Slice ids zero end", &[])
+            .node("rows = Gather table first", &[])
+    };
+    let added = positions(3).node("y = Add x rows", &[]);
+    assert_eq!(added.load().outputs()[0].ty.shape_text(), "[batch,length,2]");
+    assert_eq!(added.run(&[counting(&[1, 2, 2])]), floats(&[1, 2, 2], &[4.0, 6.0, 4.0, 6.0]));
+    assert!(interpret(added.load().graph(), &[counting(&[1, 4, 2])]).is_err());
+    // A slice may stop at the table's end where nothing needs all of it.
+    assert_eq!(positions(3).node("y = Neg rows", &[]).run(&[counting(&[1, 4, 2])]).shape(), [3, 2]);
+    assert_eq!(positions(1).node("y = Add x rows", &[]).run(&[counting(&[1, 4, 2])]).shape(), [1, 4, 2]);
+}

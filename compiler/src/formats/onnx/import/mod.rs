@@ -7,6 +7,7 @@ mod node;
 mod ops;
 mod order;
 mod ports;
+mod prefixes;
 mod refusal;
 mod shaping;
 mod source;

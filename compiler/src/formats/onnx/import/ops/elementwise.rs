@@ -54,7 +54,7 @@ fn fold(n: &Node, kind: BinaryKind) -> Result {
     if !matches!(n.op_type(), "Max" | "Min" | "Sum" | "Mean") {
         n.stored(1)?;
     }
-    inputs[1..].iter().try_fold(inputs[0], |a, &b| n.binary(kind, a, b))
+    inputs[1..].iter().try_fold(inputs[0], |a, &b| n.binary(kind, n.sized_for(a, b)?, n.sized_for(b, a)?))
 }
 
 fn with_parameters(n: &Node, kind: UnaryKind, alpha: f32, beta: f32) -> Result {
