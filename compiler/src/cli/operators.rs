@@ -35,7 +35,9 @@ pub(super) fn run(compiler: &Compiler) -> Result<()> {
     table(&mut page, "Read from ONNX", "Kind", formats::onnx::operator_names());
     table(&mut page, "Read from TFLite", "Kind", [("Built in", formats::tflite_operator_names())]);
     let mut by_role = IndexMap::<_, Vec<_>>::new();
-    for op in compiler.operators().names().filter_map(|name| compiler.operators().create(name)) {
+    let operators = compiler.operators().names().filter_map(|name| compiler.operators().create(name));
+    // That one only holds an ONNX node until its settings are known.
+    for op in operators.filter(|op| op.downcast::<formats::onnx::Deferred>().is_none()) {
         by_role.entry(treatment(op.role())).or_default().push(op.name().into());
     }
     by_role.sort_keys();
