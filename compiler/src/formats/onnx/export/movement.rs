@@ -4,11 +4,12 @@ use qcc_ir::ops::{
     Cast, Concat, Dequantize, Expand, Extent, Gather, GatherElements, GatherNd, Pad, PadMode, Reshape, Scatter,
     ShapeOf, Slice, Transpose,
 };
-use qcc_ir::{DType, Granularity, Tensor};
+use qcc_ir::{DType, Granularity, Tensor, Value};
 
 use super::draft::{int, text};
 use super::site::{Site, lacks};
 use super::writer::{Result, natural, place};
+use crate::formats::constants::is_packed;
 use crate::formats::onnx::Deferred;
 
 /// Writes nothing: the same tensor now holds the axes in another order.
@@ -107,6 +108,16 @@ pub fn expand(s: &Site, _: &Expand) -> Result<()> {
     s.result(&s.op("Expand", &[&s.input(0)?, &s.indices(1)?]))
 }
 
+/// A table as `Gather` takes it. That has no 4-bit form, but ONNX Runtime casts a constant only once, as it loads.
+fn stored_table(s: &Site, table: Value) -> Result {
+    let Some(tensor) = s.graph.constant(table).filter(|tensor| is_packed(tensor.elem())) else {
+        return s.stored(table, &natural(s.graph.ty(table).rank()));
+    };
+    s.require_opset(21);
+    let nibbles = s.draft.borrow_mut().constant(s.graph.value_name(table), tensor.clone(), true);
+    Ok(s.cast(&nibbles, tensor.dtype()))
+}
+
 /// Rows of a compressed table, widened after they are picked: a runtime would widen the whole table on every run.
 fn table_rows(s: &Site, indices: &str) -> Result<Option<String>> {
     let widening = &s.graph[s.operand(0)?.node()];
@@ -114,11 +125,11 @@ fn table_rows(s: &Site, indices: &str) -> Result<Option<String>> {
     let Some((table, tensor)) = table.and_then(|table| Some((table, s.graph.constant(table)?))) else {
         return Ok(None);
     };
-    let picked = || Result::<String>::Ok(s.op("Gather", &[&s.stored(table, &natural(tensor.rank()))?, indices]));
+    let picked = || Result::<String>::Ok(s.op("Gather", &[&stored_table(s, table)?, indices]));
     let dtype = widening.ty().elem.dtype();
     Ok(match tensor.elem().grid().map(|grid| (grid, grid.granularity())) {
         None => Some(s.cast(&picked()?, dtype)),
-        Some((grid, _)) if grid.storage().bits() <= 4 || dtype != DType::F32 => None,
+        Some(_) if dtype != DType::F32 => None,
         Some((_, Granularity::Tensor)) => Some(s.dequantize(&picked()?, &tensor.ty())?),
         Some((grid, Granularity::Axis(0))) => {
             let shape = [vec![grid.scales().len()], vec![1; tensor.rank() - 1]].concat();
@@ -140,17 +151,7 @@ fn table_rows(s: &Site, indices: &str) -> Result<Option<String>> {
 pub fn gather(s: &Site, op: &Gather) -> Result<()> {
     let (table, indices) = (s.operand(0)?, s.indices(1)?);
     if s.ty(0)?.elem.is_quantized() {
-        let is_narrow = |tensor: &&Tensor| tensor.elem().grid().is_some_and(|grid| grid.storage().bits() <= 4);
-        let stored = match s.graph.constant(table).filter(is_narrow) {
-            // ONNX Runtime gathers no 4-bit integers, but widens a constant once, as it loads.
-            Some(tensor) => {
-                s.require_opset(21);
-                let nibbles = s.draft.borrow_mut().constant(s.graph.value_name(table), tensor.clone(), true);
-                s.cast(&nibbles, tensor.dtype())
-            }
-            None => s.stored(table, &natural(s.ty(0)?.rank()))?,
-        };
-        let rows = s.op_with("Gather", &[&stored, &indices], vec![int("axis", op.axis)]);
+        let rows = s.op_with("Gather", &[&stored_table(s, table)?, &indices], vec![int("axis", op.axis)]);
         s.define(s.id.value(), rows, natural(s.node.ty().rank()));
         return Ok(());
     }

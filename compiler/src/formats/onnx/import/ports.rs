@@ -1,7 +1,9 @@
 //! A model's inputs and outputs.
 
-use qcc_ir::ops::{Input, Reinterpret};
-use qcc_ir::{Dim, Graph, OpError, TensorType, Use, Value, Values, ensure};
+use std::collections::{HashMap, HashSet};
+
+use qcc_ir::ops::{Expand, Gather, Reinterpret, Reshape, ShapeOf, Slice, Transpose};
+use qcc_ir::{Dim, ElemType, Graph, Node, NodeId, OpError, TensorType, Use, Value, Values, ensure};
 
 use crate::formats::onnx::{elements, proto};
 
@@ -26,26 +28,47 @@ pub fn is_half(output: &proto::ValueInfo) -> bool {
     code.is_some_and(|code| elements::dtype(code) == Ok(qcc_ir::DType::F16))
 }
 
+/// Whether the node's result holds nothing but elements of its first operand.
+fn rearranges(node: &Node) -> bool {
+    node.is::<Transpose>() || node.is::<Reshape>() || node.is::<Slice>() || node.is::<Gather>() || node.is::<Expand>()
+}
+
+/// The one grid that an input's values are read through, however they are rearranged first, and the nodes that give it.
+fn only_grid(graph: &Graph, input: Value) -> Option<(&ElemType, Vec<NodeId>)> {
+    let (mut pending, mut views) = (vec![input], Vec::new());
+    while let Some(value) = pending.pop() {
+        for place in graph.uses(value) {
+            match place {
+                Use::Operand(reader, 0) if graph[reader].is::<Reinterpret>() => views.push(reader),
+                Use::Operand(reader, 0) if rearranges(&graph[reader]) => pending.push(reader.value()),
+                Use::Operand(reader, 0) if graph[reader].is::<ShapeOf>() => {}
+                _ => return None,
+            }
+        }
+    }
+    let elem = &graph[*views.first()?].ty().elem;
+    (elem.per_tensor_grid().is_ok() && views.iter().all(|&view| graph[view].ty().elem == *elem))
+        .then_some((elem, views))
+}
+
 /// The graph with a grid on each integer input that is only ever read through that grid.
 pub fn with_quantized_inputs(graph: Graph) -> Result<Graph, qcc_ir::Error> {
-    let quantized_type = |input: Value| {
-        let view = |place| match place {
-            Use::Operand(reader, _) if graph[reader].is::<Reinterpret>() => Some(graph[reader].ty()),
-            _ => None,
-        };
-        let views: Vec<_> = graph.uses(input).into_iter().map(view).collect::<Option<_>>()?;
-        views.first().copied().filter(|ty| ty.elem.per_tensor_grid().is_ok() && views.iter().all(|view| view == ty))
-    };
-    let types: std::collections::HashMap<_, _> =
-        graph.inputs().iter().filter_map(|&input| Some((input, quantized_type(input)?.clone()))).collect();
-    if types.is_empty() {
+    let (mut elems, mut views) = (HashMap::new(), HashSet::new());
+    for &input in graph.inputs() {
+        if let Some((elem, own_views)) = only_grid(&graph, input) {
+            elems.insert(input.node(), elem.clone());
+            views.extend(own_views);
+        }
+    }
+    if elems.is_empty() {
         return Ok(graph);
     }
-    graph.rebuilt(|new, id, operands| match (types.get(&id.value()), graph[id].operand(0)) {
-        (Some(ty), _) if graph[id].is::<Input>() => {
-            Ok(Values::from_elem(new.add_input(graph.value_name(id.value()), ty.clone())?, 1))
+    graph.rebuilt(|new, id, operands| match elems.get(&id) {
+        Some(elem) => {
+            let input = new.add_input(graph.value_name(id.value()), graph[id].ty().with_elem(elem.clone()))?;
+            Ok(Values::from_elem(input, 1))
         }
-        (_, Some(input)) if types.contains_key(&input) => Ok(operands.into_iter().flatten().collect()),
-        _ => new.copy_node(&graph, id, operands),
+        None if views.contains(&id) => Ok(operands.into_iter().flatten().collect()),
+        None => new.copy_node(&graph, id, operands),
     })
 }
