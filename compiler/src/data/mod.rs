@@ -5,10 +5,12 @@ mod folder;
 mod hash;
 mod images;
 mod label_file;
+mod layout;
 mod numpy;
 mod samples;
 mod table;
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -23,6 +25,7 @@ pub(crate) use table::take_rows;
 use table::{Column, Table};
 
 use crate::error::{InFile, Result, quoted};
+use crate::model::Turn;
 use crate::{Model, Port};
 
 /// Samples for calibrating, training or evaluating. Files are read a sample at a time, so any size will do.
@@ -33,6 +36,8 @@ pub struct Dataset {
     source: Source,
     limit: usize,
     is_for_float: bool,
+    /// The inputs whose arrays may be in the other layout, and what then makes them fit.
+    turns: HashMap<String, Turn>,
 }
 
 #[derive(Clone)]
@@ -58,7 +63,7 @@ impl Dataset {
             return Ok(Self::from_tables([Table::open(path)?]));
         }
         let folder = Folder::open(path, images.classes.as_deref())?;
-        Ok(Self { source: Source::Folder(Arc::new(folder), images.clone()), limit: usize::MAX, is_for_float: false })
+        Ok(Self::from_source(Source::Folder(Arc::new(folder), images.clone())))
     }
 
     /// Arrays in memory, as an `.npz` file would hold them.
@@ -74,11 +79,11 @@ impl Dataset {
     }
 
     fn from_tables(tables: impl IntoIterator<Item = Table>) -> Self {
-        Self {
-            source: Source::Tables(tables.into_iter().map(Arc::new).collect()),
-            limit: usize::MAX,
-            is_for_float: false,
-        }
+        Self::from_source(Source::Tables(tables.into_iter().map(Arc::new).collect()))
+    }
+
+    fn from_source(source: Source) -> Self {
+        Self { source, limit: usize::MAX, is_for_float: false, turns: HashMap::new() }
     }
 
     /// At most `count` samples, spread evenly, so that a set sorted by class keeps its mix.
@@ -89,9 +94,14 @@ impl Dataset {
 
     /// Notes whether the data also feeds `other` as plain numbers. Its integers are then real values to a quantized
     /// input too, unless they are of that input's own type.
-    pub(crate) fn shared_with(&self, other: Option<&Model>) -> Self {
-        let takes_floats = |other: &Model| other.inputs().iter().all(|input| !input.ty.elem.is_quantized());
-        Self { is_for_float: other.is_some_and(takes_floats), ..self.clone() }
+    pub(crate) fn shared_with(&self, other: &Model) -> Self {
+        Self { is_for_float: other.inputs().iter().all(|input| !input.ty.elem.is_quantized()), ..self.clone() }
+    }
+
+    /// Lets arrays that do not fit `input` as they are be given `turn` first.
+    pub(crate) fn or_turned(mut self, input: &str, turn: Turn) -> Self {
+        self.turns.insert(input.into(), turn);
+        self
     }
 
     /// Matches the data against a model's inputs. Fails if a name or a shape does not fit, or there is no sample.

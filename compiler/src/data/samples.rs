@@ -8,6 +8,7 @@ use qcc_ir::{ElemType, Tensor};
 use super::convert::{convert, first_non_finite};
 use super::folder::{Entry, Folder};
 use super::images::Preparer;
+use super::layout::SavedLayout;
 use super::table::{Division, GROUPS, LABELS, Table};
 use super::{Dataset, Source, convert_inputs};
 use crate::Port;
@@ -21,6 +22,7 @@ const OPEN_FILES: usize = 32;
 /// Where the model fixes a batch above 1, a sample holds that many rows, and the last is filled up with repeats.
 pub struct Samples {
     inputs: Vec<Port>,
+    saved: SavedLayout,
     reader: Reader,
     folder: Option<Arc<Folder>>,
     available: usize,
@@ -58,9 +60,13 @@ impl Samples {
         let mut warnings = folder.as_ref().map_or(Vec::new(), |folder| folder.warnings.clone());
         let mut has_labels = entries.iter().any(|entry| entry.label.is_some());
         let mut has_groups = entries.iter().any(|entry| entry.group.is_some());
-        let (mut parts, mut available) = (Vec::new(), 0);
+        let (mut parts, mut available, mut saved) = (Vec::new(), 0, SavedLayout::like(inputs));
         let mut add = |table: Arc<Table>, keep: bool| {
-            let division = table.divide(inputs).map_err(|error| table.blame(error))?;
+            if let Some(other) = parts.is_empty().then(|| SavedLayout::other(&table, inputs, &dataset.turns)).flatten()
+            {
+                saved = other;
+            }
+            let division = table.divide(&saved.ports).map_err(|error| table.blame(error))?;
             has_labels |= table.has(LABELS);
             has_groups |= table.has(GROUPS);
             let first_sample = available;
@@ -95,6 +101,7 @@ impl Samples {
         }
         Ok(Self {
             inputs: inputs.into(),
+            saved,
             reader,
             folder,
             available,
@@ -143,7 +150,7 @@ impl Samples {
     pub(crate) fn as_stored(&self, index: usize) -> Result<Vec<Tensor>> {
         let mut tensors = match self.place(index)? {
             Place::Arrays { table, division, sample, .. } => {
-                table.read_sample(division, sample).map_err(|error| table.blame(error))?
+                self.saved.for_inputs(&table.read_sample(division, sample).map_err(|error| table.blame(error))?)?
             }
             Place::Images(preparer, entries) => {
                 vec![preparer.read(&entries.iter().map(|entry| &*entry.path).collect::<Vec<_>>())?]
@@ -164,6 +171,11 @@ impl Samples {
             }
         }
         Ok(tensors)
+    }
+
+    /// A sample's tensors in the layout that they were saved in.
+    pub(crate) fn in_saved_layout(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.saved.as_saved(inputs)
     }
 
     pub(crate) fn convert(&self, index: usize, stored: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -264,7 +276,7 @@ impl Samples {
             return Ok(table.clone());
         }
         let table = Arc::new(Table::open(&entry.expect("only a folder's files are closed").path)?);
-        if table.divide(&self.inputs).ok().as_ref() != Some(division) {
+        if table.divide(&self.saved.ports).ok().as_ref() != Some(division) {
             return Err(table.blame(Error::data("the file changed while it was being read")));
         }
         open.truncate(OPEN_FILES - 1);

@@ -1,5 +1,6 @@
 //! Evaluation: a model beside the one it was made from, on the same samples.
 
+mod alignment;
 mod clipping;
 mod display;
 mod evaluation;
@@ -8,6 +9,7 @@ mod options;
 mod scoring;
 mod tally;
 
+pub(crate) use alignment::aligned;
 pub(crate) use display::decibels;
 pub use evaluation::{Accuracy, Evaluation, Measured, Quality};
 pub use options::{EvalOptions, Thresholds};
@@ -24,14 +26,15 @@ impl Compiler {
     /// Measures `model` on `data`. A missed threshold is part of the result: see [`Evaluation::check`].
     pub fn evaluate(&self, model: &Model, data: &Dataset, options: &EvalOptions) -> Result<Evaluation> {
         let _span = tracing::info_span!("evaluate").entered();
-        let data = &data.shared_with(options.against.as_ref());
-        let contender = |model| -> Result<_> {
-            let samples = data.samples(&Model::inputs(model))?;
-            Ok(Contender { model, session: self.session(model, &options.session)?, samples })
+        let aligned = options.against.as_ref().map(|other| aligned(model, other, data)).transpose()?;
+        let (other, data) = aligned.as_ref().map_or((model, data), |(other, data)| (other, data));
+        let contender = |model, as_run: &Model| -> Result<_> {
+            let samples = data.samples(&as_run.inputs())?;
+            Ok(Contender { model, session: self.session(as_run, &options.session)?, samples })
         };
-        let own = contender(model)?;
-        let against =
-            options.against.as_ref().or(options.outputs.as_ref().map(|_| model)).map(contender).transpose()?;
+        let own = contender(model, model)?;
+        let against = options.against.as_ref().or(options.outputs.as_ref().map(|_| model));
+        let against = against.map(|against| contender(against, other)).transpose()?;
         let given = options.outputs.as_ref().map(|outputs| given_outputs(outputs, data, model)).transpose()?;
         check_request(options, &own, against.as_ref())?;
         let scoring =

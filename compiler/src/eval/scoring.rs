@@ -64,7 +64,7 @@ impl Scoring<'_> {
             inputs: model.inputs(),
             outputs: model.outputs(),
             counterparts: self.against.map_or(Ok(Vec::new()), |against| counterparts(model, against.model))?,
-            shares_inputs: self.against.is_some_and(|against| are_alike(&model.inputs(), &against.model.inputs())),
+            shares_inputs: self.against.is_some_and(|against| are_alike(&model.inputs(), against.session.inputs())),
             ranges: InputRange::of_inputs(model.graph()),
             calibration: recorded_calibration_samples(model.graph()).into_iter().collect(),
         };
@@ -111,7 +111,8 @@ impl Scoring<'_> {
             rows,
             groups: samples.groups(index)?,
             seen: plan.ranges.iter().map(|range| range.measure(&real[range.input])).collect(),
-            was_calibrated_on: !plan.calibration.is_empty() && plan.calibration.contains(&SampleHash::of(&real)),
+            was_calibrated_on: !plan.calibration.is_empty()
+                && plan.calibration.contains(&SampleHash::of(&samples.in_saved_layout(&real)?)),
         })
     }
 }

@@ -2,8 +2,19 @@
 
 use std::collections::HashSet;
 
-use qcc_ir::ops::Cast;
+use qcc_ir::ops::{Cast, Dequantize};
+use qcc_ir::settings::Rules;
 use qcc_ir::{Graph, Node, NodeId, OperandRole, Role, Value};
+
+/// The graph that a session makes of one in the QDQ form, where float nodes between conversions stand for integer ones.
+pub(super) fn with_conversions_fused(graph: &Graph) -> Option<Graph> {
+    let dequantizes_data = |&id: &NodeId| {
+        graph[id].is::<Dequantize>() && graph[id].present_operands().all(|x| graph.constant(x).is_none())
+    };
+    graph.live_order().iter().find(|id| dequantizes_data(id))?;
+    // A graph that fails here cannot run at all, and should still be open to inspection.
+    crate::session::clean_up(graph.clone(), &Rules::default()).ok()
+}
 
 /// The nodes that compute on floats, in order, apart from the conversions and moves at the graph's two ends.
 pub(crate) fn float_nodes(graph: &Graph) -> Vec<NodeId> {

@@ -9,6 +9,7 @@ mod summary;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+pub(crate) use edge_layout::{Turn, turn_between, with_turned_edges};
 pub(crate) use float_ops::float_nodes;
 pub use load_options::LoadOptions;
 use qcc_ir::{Graph, Registry, TensorType};
@@ -16,7 +17,7 @@ pub(crate) use summary::weight_kind;
 pub use summary::{PortSummary, Summary};
 
 use crate::error::{Error, InFile, Result};
-use crate::formats;
+use crate::formats::{self, Format};
 
 /// One input or output of a model.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,11 +36,13 @@ pub struct Port {
 pub struct Model {
     graph: Graph,
     path: Option<PathBuf>,
+    /// Whether the graph is an ONNX file's, which writes an integer operator as a float one between conversions.
+    may_be_qdq: bool,
 }
 
 impl From<Graph> for Model {
     fn from(graph: Graph) -> Self {
-        Self { graph, path: None }
+        Self { graph, path: None, may_be_qdq: false }
     }
 }
 
@@ -52,7 +55,7 @@ impl Model {
     pub(crate) fn load_with(path: &Path, options: &LoadOptions, registry: &Registry) -> Result<Self> {
         let _span = tracing::info_span!("load", name = %path.display()).entered();
         let graph = formats::load(path, options, registry).and_then(|graph| options.apply(graph)).in_file(path)?;
-        Ok(Self { graph, path: Some(path.into()) })
+        Ok(Self { graph, path: Some(path.into()), may_be_qdq: Format::of(path)? == Format::Onnx })
     }
 
     /// Writes the format that `path` ends in. After a failure, an older file is as it was.
@@ -69,7 +72,8 @@ impl Model {
 
     /// The model with each image among its inputs and outputs in this layout. It is an error if there is none.
     pub fn with_io_layout(&self, layout: crate::Layout) -> Result<Self> {
-        Ok(self.with_graph(edge_layout::with_layout(&self.graph, layout).map_err(|error| self.blame(error))?))
+        let graph = edge_layout::with_layout(&self.graph, layout).map_err(|error| self.blame(error))?;
+        Ok(Self { may_be_qdq: self.may_be_qdq, ..self.with_graph(graph) })
     }
 
     /// The graph.
@@ -108,13 +112,16 @@ impl Model {
     /// The names of the nodes that compute in float.
     ///
     /// Quantizing inputs, dequantizing outputs, and moving values before the one or after the other do not count.
+    /// Nor does a node of a QDQ ONNX file that a [`Session`](crate::Session) runs in integers.
     pub fn float_ops(&self) -> Vec<String> {
-        float_nodes(&self.graph).into_iter().map(|id| self.graph[id].name().into()).collect()
+        let fused = self.may_be_qdq.then(|| float_ops::with_conversions_fused(&self.graph)).flatten();
+        let graph = fused.as_ref().unwrap_or(&self.graph);
+        float_nodes(graph).into_iter().map(|id| graph[id].name().into()).collect()
     }
 
     /// Whether there are no [`float_ops`](Self::float_ops).
     pub fn is_integer_only(&self) -> bool {
-        float_nodes(&self.graph).is_empty()
+        self.float_ops().is_empty()
     }
 
     /// What the model holds, as `qcc inspect` shows it.
@@ -141,7 +148,7 @@ impl Model {
 
     /// Another graph that messages attribute to this model's file.
     pub(crate) fn with_graph(&self, graph: Graph) -> Self {
-        Self { graph, path: self.path.clone() }
+        Self { graph, path: self.path.clone(), may_be_qdq: false }
     }
 
     /// Names this model's file in `error`.

@@ -13,6 +13,7 @@ use verdict::Verdict;
 
 use crate::data::MARKS_KEY;
 use crate::error::{Error, ErrorKind, Result};
+use crate::eval::aligned;
 use crate::files::write_atomically;
 use crate::{Compiler, Dataset, EvalOptions, Evaluation, Model};
 
@@ -55,8 +56,8 @@ impl Compiler {
     /// Evaluates `model` and compares it, layer by layer, with the model that `options` sets it against.
     pub fn report(&self, model: &Model, data: &Dataset, options: &EvalOptions) -> Result<Report> {
         let float = options.against.as_ref().ok_or_else(|| Error::options("a report needs a model to compare with"))?;
-        let data = &data.shared_with(Some(float));
         let evaluation = self.evaluate(model, data, options)?;
+        let (float, data) = &aligned(model, float, data)?;
         let _span = tracing::info_span!("report").entered();
         let (session, float) = (self.session(model, &options.session)?, self.session(float, &options.session)?);
         let steps = session.profile(&data.samples(session.inputs())?.get(0)?, options.timing / 2)?;

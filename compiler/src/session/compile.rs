@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use qcc_backend::{Backend, CompileOptions, Program, legalize};
 use qcc_ir::ops::ShapeOf;
+use qcc_ir::settings::Rules;
 use qcc_ir::{Binding, ElemType, Graph, NodeId, OperandRole, Tensor, Value};
 use qcc_passes::Pipeline;
 use qcc_passes::quantize::Lower;
@@ -21,9 +22,9 @@ pub(super) struct Compiled {
     inputs: Vec<(ElemType, Binding)>,
 }
 
-pub(super) fn clean_up(graph: Graph, backend: &dyn Backend) -> Result<Graph> {
+pub(crate) fn clean_up(graph: Graph, rules: &Rules) -> Result<Graph> {
     graph.verify()?;
-    Ok(Pipeline::cleanup_for(&backend.rules()).with(Lower::conversions_only()).apply(graph)?)
+    Ok(Pipeline::cleanup_for(rules).with(Lower::conversions_only()).apply(graph)?)
 }
 
 impl Compiled {
@@ -35,7 +36,7 @@ impl Compiled {
             matches!(binding, Binding::Shape(_)) && general.ty(input).fixed_shape().is_some()
         };
         if !general.inputs().iter().zip(&bindings).all(is_same) {
-            graph = clean_up(graph, &**backend)?;
+            graph = clean_up(graph, &backend.rules())?;
         }
         let graph = legalize(&**backend, graph)?;
         let program = backend.compile(&graph, &CompileOptions::default().with_threads(threads))?;

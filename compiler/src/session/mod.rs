@@ -10,6 +10,7 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use compile::Compiled;
+pub(crate) use compile::clean_up;
 use fallback::WithFallback;
 use qcc_backend::Backend;
 use qcc_cpu::Isa;
@@ -93,7 +94,7 @@ impl Session {
         if options.cpu_fallback {
             backend = Arc::new(WithFallback { preferred: backend, cpu: compiler.backend("cpu")?.clone() });
         }
-        let graph = compile::clean_up(model.graph().clone(), &*backend).map_err(|error| model.blame(error))?;
+        let graph = clean_up(model.graph().clone(), &backend.rules()).map_err(|error| model.blame(error))?;
         Ok(Self {
             model: model.with_graph(graph),
             inputs: model.inputs(),

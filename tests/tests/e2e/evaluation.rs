@@ -101,3 +101,25 @@ fn fault_29_data_outside_the_calibrated_range_draws_a_warning() {
     );
     assert_eq!(scratch.json(EVAL)["clipped"]["x"], 87.5);
 }
+
+#[test]
+fn models_of_different_layouts_are_compared_on_data_in_either() {
+    // With free sizes, or equal ones, the shapes do not show that the layouts differ.
+    for (declared, sizes) in [("2,4,5", [2, 4, 5]), ("2,height,width", [2, 4, 5]), ("3,3,3", [3, 3, 3])] {
+        let scratch = Scratch::new();
+        let body = "%last = transpose(%x) {perm=[0, 2, 3, 1]}\n%pool = max_pool(%last) {kernel=[1, 2]}\n\
+                    %y = transpose(%pool) {perm=[0, 3, 1, 2]}";
+        scratch.write("first.qir", format!("qir 1\n%x = input : f32[batch,{declared}]\n{body}\noutput y = %y\n"));
+        let values = (0..4 * sizes.iter().product::<usize>()).map(|index| (index * 37 % 101) as f32).collect();
+        let x = Tensor::from_vec(&[&[4], &sizes[..]].concat(), values);
+        scratch.save_arrays("last.npz", [("x", x.transposed(&[0, 2, 3, 1]).unwrap())]);
+        scratch.save_arrays("first.npz", [("x", x)]);
+        scratch.qcc("quantize first.qir --calib first.npz --io-layout nhwc -o last.qir");
+        for (model, other, data) in [("last", "first", "first"), ("last", "first", "last"), ("first", "last", "last")] {
+            let found = scratch.json(&format!("eval {model}.qir --against {other}.qir --data {data}.npz --seconds 0"));
+            assert!(found["outputs"][0]["sqnr_db"].as_f64().unwrap() > 35.0, "{declared}: {found}");
+        }
+        let (_, said) = scratch.expect(0, "report last.qir --against first.qir --data first.npz --seconds 0 -o r.html");
+        assert_mentions(&said, &["was calibrated on"]);
+    }
+}

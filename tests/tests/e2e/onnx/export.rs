@@ -89,6 +89,48 @@ fn four_bit_weights_keep_their_width() {
 }
 
 #[test]
+fn a_four_bit_table_takes_half_a_byte_a_value_and_is_not_dequantized_whole() {
+    for (grid, lookup) in [
+        ("q<i4, 0.5, 0>", "%rows = gather(%table, %ids)\n%y = dequantize(%rows)"),
+        ("q<u4, 0.5, 3>", "%real = dequantize(%table)\n%y = gather(%real, %ids)"),
+        ("q<i4, axis=0, [0.5, 0.25, 2.0], [0, 1, -2]>", "%real = dequantize(%table)\n%y = gather(%real, %ids)"),
+    ] {
+        let text = format!(
+            "qir 1\n%x = input : f32[2,3]\n%ids = arg_max(%x) {{axis=1}} : i64[2]\n\
+             %table = const : {grid}[3,4001] = seeded(1)\n{lookup}\noutput y = %y\n"
+        );
+        let graph: Graph = text.parse().unwrap();
+        assert!(exported(&graph).0.len() < 7000, "{text}");
+        let back = assert_survives(&graph);
+        let is_real_table = |ty: &qcc::ir::TensorType| ty.elem.is_float() && ty.shape_text() == "[3,4001]";
+        assert!(!back.live_order().into_iter().any(|id| is_real_table(back[id].ty())), "{back}");
+    }
+}
+
+#[test]
+fn a_channels_last_input_keeps_its_grid() {
+    let text = "qir 1\n%x = input : q<u8, 0.5, 7>[batch,4,4,3]\n%y = max_pool(%x) {kernel=[2, 2]}\noutput y = %y\n";
+    for text in [text.to_owned(), text.replace("u8", "i8"), text.replace("4,4,3", "4,4,1")] {
+        let model = Model::from(text.parse::<Graph>().unwrap());
+        assert_eq!(Model::from(assert_survives(model.graph())).inputs(), model.inputs());
+    }
+}
+
+#[test]
+fn only_the_nodes_of_a_qdq_file_that_run_in_float_count_as_float() {
+    let scratch = Scratch::with_demo();
+    scratch.qcc("quantize fashion.onnx --calib calib.npz --limit 8 -o int8.onnx");
+    assert_eq!(scratch.json("inspect int8.onnx")["integer_only"], true);
+    assert_eq!(scratch.json("eval int8.onnx --data test.npz --limit 2 --seconds 0")["model"]["integer_only"], true);
+
+    let body = "%a = sigmoid(%x) : q<u8, 0.01, 0>[2]\n%real = dequantize(%a)\n%b = div(%real, %real)";
+    scratch.write("mixed.qir", format!("qir 1\n%x = input : q<u8, 0.1, 9>[2]\n{body}\noutput y = %b\n"));
+    scratch.qcc("opt mixed.qir -o mixed.onnx");
+    let found = Model::load(scratch.path("mixed.onnx")).unwrap().float_ops();
+    assert!(found.len() == 2 && found[1] == "b", "{found:?}");
+}
+
+#[test]
 fn simulated_recurrent_and_dynamic_graphs_survive_a_round_trip() {
     for body in [
         "%y = fake_quant(%x) {grid=q<u5, 0.05, 16>}",
