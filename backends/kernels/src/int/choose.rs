@@ -1,8 +1,7 @@
 //! The cost model that picks a kernel for the direct method. It counts, and never times, so it always agrees with itself.
 
 use super::dot::{Form, Kernel};
-use super::limit::Limit;
-use super::order::Order;
+use super::shuffled;
 use super::{Codes, Filter, SizeClass};
 use crate::Isa;
 
@@ -16,16 +15,8 @@ pub(super) struct Choice {
     pub kernel: &'static Kernel,
     /// The time for one row of one group.
     pub row_nanos: f32,
-    /// See [`Limit::extra_share`].
+    /// The extras for each vector and each four inputs.
     extra_share: f32,
-    pub reordered: Option<Reordered>,
-}
-
-/// Weights in another order: see [`Order::weights`].
-pub(super) struct Reordered {
-    pub order: Order,
-    pub weights: Vec<i16>,
-    pub lacking: Vec<i64>,
 }
 
 /// The fastest way that is exact for these operands. `narrow` says that every result fits an `i32`.
@@ -34,7 +25,8 @@ pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeCla
     let [least, greatest] = filter.extremes();
     let byte_codes = codes.storage.size() == 1;
     let exact = Kernel::all(isa).iter().filter(|kernel| {
-        (kernel.weight_size == 2 || (least >= -128 && greatest <= 127))
+        let [low, high] = kernel.weight_range();
+        (least >= low && greatest <= high)
             && (kernel.form == Form::Words || byte_codes)
             && (kernel.limit.is_none() || narrow)
             && (kernel.row_terms.is_none() || (narrow && byte_codes && greatest <= i16::MAX - 255))
@@ -46,31 +38,25 @@ pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeCla
     };
     let cost = |choice: &Choice| match class {
         SizeClass::FewRows => {
-            let size = choice.kernel.weight_size as f32 + choice.extra_share;
+            let Choice { kernel, extra_share, .. } = choice;
+            let size = kernel.step_bytes(kernel.width()) as f32 / (kernel.step * kernel.width()) as f32 + extra_share;
             choice.row_nanos + (depth * columns) as f32 * size / MEMORY_RATE
         }
         _ => choice.row_nanos,
     };
-    let as_they_are = exact.clone().map(|kernel| {
-        let extra_share = kernel.limit.map_or(0.0, |limit| limit.extra_share(filter.weights, depth));
-        Choice { kernel, row_nanos: row_nanos(kernel, extra_share), extra_share, reordered: None }
-    });
-    let best = as_they_are.min_by(|a, b| cost(a).total_cmp(&cost(b))).expect("one kernel has no conditions");
-
-    let reordered_nanos = |kernel: &Kernel, share: f32| row_nanos(kernel, share) + depth as f32 / GATHER_RATE;
-    let may_gain =
-        |kernel: &&Kernel| kernel.limit == Some(Limit::Pairs) && reordered_nanos(kernel, 0.0) < best.row_nanos;
-    let Some(kernel) = exact.clone().find(may_gain).filter(|_| filter.groups == 1 && class != SizeClass::FewRows)
-    else {
-        return best;
-    };
-    let order = Order::new(isa, filter.weights, depth);
-    let (weights, lacking) = order.weights(filter.weights, depth);
-    let extra_share = Limit::Pairs.extra_share(&weights, depth.next_multiple_of(4));
-    let row_nanos = reordered_nanos(kernel, extra_share);
-    if row_nanos < best.row_nanos {
-        Choice { kernel, row_nanos, extra_share, reordered: Some(Reordered { order, weights, lacking }) }
-    } else {
-        best
+    let choice = |kernel, extra_share| Choice { kernel, row_nanos: row_nanos(kernel, extra_share), extra_share };
+    let mut best: Option<Choice> = None;
+    for kernel in exact {
+        // Counting extras takes a while, so it is left out where none at all would not help.
+        let loses = |choice: &Choice| best.as_ref().is_some_and(|best| cost(best) <= cost(choice));
+        if loses(&choice(kernel, 0.0)) {
+            continue;
+        }
+        let extra_share = kernel.limit.map_or(0.0, |limit| match kernel.form {
+            Form::Mirrored => shuffled::extra_share(limit, filter.weights, depth),
+            _ => limit.extra_share(filter.weights, depth),
+        });
+        best = Some(choice(kernel, extra_share)).filter(|choice| !loses(choice)).or(best);
     }
+    best.expect("one kernel has no conditions")
 }

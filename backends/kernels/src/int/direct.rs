@@ -1,10 +1,9 @@
 //! Any convolution as a matrix product: gather a block of rows, multiply it by each panel, store.
 #![allow(unsafe_code)]
 
-use std::borrow::Cow;
 use std::ops::Range;
 
-use super::choose::{Choice, Reordered, choose};
+use super::choose::{Choice, choose};
 use super::gather::Gather;
 use super::panels::{Panels, Rows};
 use super::split::{Split, pieces};
@@ -46,15 +45,11 @@ struct Wide {
 impl Direct {
     /// `narrow` says that every result fits an `i32`.
     pub fn new(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeClass, narrow: bool) -> Option<Self> {
-        let Choice { kernel, row_nanos, reordered, .. } = choose(isa, filter, codes, class, narrow);
-        let (order, weights, lacking) = match reordered {
-            Some(Reordered { order, weights, lacking }) => (Some(order), Cow::Owned(weights), lacking),
-            None => (None, Cow::Borrowed(filter.weights), vec![0; filter.outputs]),
-        };
-        let (depth, group_outputs) = (weights.len() / filter.outputs, filter.outputs / filter.groups);
-        let mut panels = Panels::new(kernel, depth, filter.groups * group_outputs.next_multiple_of(kernel.lanes));
-        let gather = Gather::new(isa, codes, kernel.form, filter, panels.depth(), order);
-        let start = |output: usize| filter.start(output, gather.zero()) + lacking[output];
+        let Choice { kernel, row_nanos, .. } = choose(isa, filter, codes, class, narrow);
+        let (depth, group_outputs) = (filter.depth(), filter.outputs / filter.groups);
+        let mut panels = Panels::new(kernel, depth, filter.groups, group_outputs);
+        let gather = Gather::new(isa, codes, kernel.form, filter, panels.depth());
+        let start = |output: usize| filter.start(output, gather.zero());
         let row_nanos = row_nanos * filter.groups as f32;
 
         let wide = if narrow {
@@ -74,7 +69,7 @@ impl Direct {
                 let first_panel = panels.len();
                 for outputs in runs(outputs.clone(), kernel.width()) {
                     let start = |column: usize| if narrow { start(outputs.start + column) as i32 } else { 0 };
-                    panels.push(&weights[outputs.start * depth..outputs.end * depth], start);
+                    panels.push(&filter.weights[outputs.start * depth..outputs.end * depth], start);
                 }
                 blocks.push(Columns { group, outputs, panels: first_panel..panels.len() });
             }
@@ -90,11 +85,7 @@ impl Direct {
     }
 
     pub fn name(&self) -> String {
-        let notes = [
-            (self.gather.reorders(), ", reordered"),
-            (self.panels.has_remainder(), " + remainder"),
-            (self.wide.is_some(), " in parts"),
-        ];
+        let notes = [(self.panels.has_remainder(), " + remainder"), (self.wide.is_some(), " in parts")];
         notes.into_iter().filter(|note| note.0).fold(self.panels.kernel().name.to_owned(), |name, note| name + note.1)
     }
 

@@ -14,6 +14,7 @@ mod portable;
 mod vnni;
 
 use super::limit::{Extra, Limit};
+use super::shuffled;
 use crate::Isa;
 
 /// How a kernel wants its activations.
@@ -25,11 +26,14 @@ pub(super) enum Form {
     SignedBytes,
     /// `i16`.
     Words,
+    /// Each unsigned byte `x`, then `255 − x`. The weights are packed by [`shuffled::pack`].
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    Mirrored,
 }
 
 impl Form {
     pub(super) fn size(self) -> usize {
-        if self == Self::Words { 2 } else { 1 }
+        if matches!(self, Self::Words | Self::Mirrored) { 2 } else { 1 }
     }
 }
 
@@ -85,6 +89,20 @@ impl Kernel {
         2 * self.lanes
     }
 
+    /// The least and the greatest weight that can be packed.
+    pub fn weight_range(&self) -> [i16; 2] {
+        match self.form {
+            Form::Mirrored => [-shuffled::GREATEST_WEIGHT, shuffled::GREATEST_WEIGHT],
+            _ if self.weight_size == 1 => [i8::MIN.into(), i8::MAX.into()],
+            _ => [i16::MIN, i16::MAX],
+        }
+    }
+
+    /// The bytes that each step takes in a panel of `width` columns.
+    pub fn step_bytes(&self, width: usize) -> usize {
+        if self.form == Form::Mirrored { shuffled::step_bytes(width) } else { self.step * width * self.weight_size }
+    }
+
     /// The time for one row of activations, in nanoseconds.
     pub fn row_nanos(&self, depth: usize, columns: usize) -> f32 {
         let (depth, columns) = (depth.next_multiple_of(self.step) as f32, columns.next_multiple_of(self.lanes) as f32);
@@ -128,6 +146,8 @@ trait Dot {
     const X_BYTES: usize;
     /// The bytes of weights that one step takes for each vector.
     const WEIGHT_BYTES: usize;
+    /// The bytes of a panel that one step takes beside those.
+    const SHARED_BYTES: usize = 0;
 
     unsafe fn step<const R: usize, const V: usize>(sums: &mut [[Self::Sums; V]; R], x: [*const u8; R], w: *const u8);
 
@@ -146,7 +166,7 @@ unsafe fn panel<D: Dot, const R: usize>(job: &Job<'_>) {
 #[inline(always)]
 unsafe fn tiles<D: Dot, const R: usize, const V: usize>(job: &Job<'_>) {
     // The next panel arrives while this one is used. Going somewhat past its end is cheaper than a division.
-    let by = ((V * D::WEIGHT_BYTES) >> (job.rows / R).max(1).ilog2()).max(1);
+    let by = ((D::SHARED_BYTES + V * D::WEIGHT_BYTES) >> (job.rows / R).max(1).ilog2()).max(1);
     let mut at = Cursor { row: 0, x: job.x, sums: job.sums, ahead: Ahead { at: job.ahead, by } };
     // SAFETY: the caller vouches for the job.
     unsafe {
@@ -169,29 +189,29 @@ struct Cursor {
 /// Does as many tiles of `R` rows as are left.
 #[inline(always)]
 unsafe fn tiles_of<D: Dot, const R: usize, const V: usize>(job: &Job<'_>, at: &mut Cursor) {
-    let mut offsets = [0; R];
+    let (step_bytes, mut offsets) = (D::SHARED_BYTES + V * D::WEIGHT_BYTES, [0; R]);
     for (row, offset) in offsets.iter_mut().enumerate().skip(1) {
         *offset = opaque(row * job.x_stride);
     }
     // SAFETY: the job covers `steps` steps of these rows, and `V` vectors of starts and sums.
     unsafe {
-        let end = job.weights.add(job.steps * V * D::WEIGHT_BYTES);
+        let end = job.weights.add(job.steps * step_bytes);
         while at.row + R <= job.rows {
             let mut sums = [job.start.as_ptr().cast::<[D::Sums; V]>().read_unaligned(); R];
             let (mut first, mut weights) = (at.x, job.weights);
             if job.steps % 2 == 1 {
                 D::step(&mut sums, rows(first, offsets), weights);
                 at.ahead.prefetch(1);
-                (first, weights) = (first.add(D::X_BYTES), weights.add(V * D::WEIGHT_BYTES));
+                (first, weights) = (first.add(D::X_BYTES), weights.add(step_bytes));
             }
             while weights != end {
                 D::step(&mut sums, rows(first, offsets), weights);
-                D::step(&mut sums, rows(first.add(D::X_BYTES), offsets), weights.add(V * D::WEIGHT_BYTES));
+                D::step(&mut sums, rows(first.add(D::X_BYTES), offsets), weights.add(step_bytes));
                 if R == 1 {
                     at.ahead.prefetch(1);
                 }
                 at.ahead.prefetch(if R == 1 { 1 } else { 2 });
-                (first, weights) = (first.add(2 * D::X_BYTES).map_addr(opaque), weights.add(2 * V * D::WEIGHT_BYTES));
+                (first, weights) = (first.add(2 * D::X_BYTES).map_addr(opaque), weights.add(2 * step_bytes));
             }
             D::finish(&mut sums, job, at.row);
             for sums in &sums {

@@ -4,14 +4,14 @@
 //! it has, which is what makes a first layer fast.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::ops::{BitXor, Range};
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
 
 use super::dot::Form;
-use super::order::Order;
+use super::lanes::Integers;
 use super::{Codes, Filter};
-use crate::simd::{Simd, dispatch};
+use crate::simd::dispatch;
 use crate::{Isa, Window};
 
 /// The most elements by which a copy overshoots.
@@ -26,20 +26,15 @@ pub(super) struct Gather {
     zero: i32,
     channels: usize,
     group_channels: usize,
-    /// The elements of a row that the kernel reads.
+    /// The elements of a row that are read.
     depth: usize,
-    order: Option<Order>,
 }
 
 impl Gather {
-    pub fn new(isa: Isa, codes: Codes, form: Form, filter: &Filter<'_>, depth: usize, order: Option<Order>) -> Self {
+    pub fn new(isa: Isa, codes: Codes, form: Form, filter: &Filter<'_>, depth: usize) -> Self {
         let (code_size, channels) = (codes.storage.size(), filter.inputs);
         let (flip, zero) = codes.read_as(form == Form::SignedBytes || code_size == 2);
-        Self { isa, form, code_size, flip, zero, channels, group_channels: channels / filter.groups, depth, order }
-    }
-
-    pub fn reorders(&self) -> bool {
-        self.order.is_some()
+        Self { isa, form, code_size, flip, zero, channels, group_channels: channels / filter.groups, depth }
     }
 
     pub fn zero(&self) -> i32 {
@@ -59,7 +54,7 @@ impl Gather {
 
     /// Whether [`Self::rows`] gives the input itself.
     pub fn is_free(&self, window: &Window) -> bool {
-        self.is_matrix(window) && self.flip == 0 && self.form.size() == 1 && self.order.is_none()
+        self.is_matrix(window) && self.flip == 0 && self.form.size() == 1
     }
 
     /// The bytes between rows.
@@ -85,22 +80,14 @@ impl Gather {
         if self.is_free(window) {
             return &x[pixels.start * self.depth..];
         }
-        let size = [pixels.len(), self.stride(window)];
-        if let Some(order) = self.order.as_ref().filter(|_| self.is_matrix(window) && self.depth.is_multiple_of(16)) {
-            order.apply(self.isa, Some(&x[pixels.start * self.depth..]), self.flip as u8, buffer, size);
-            return buffer;
-        }
         dispatch!(self.isa, gather(self, window, x, pixels, group, &mut *buffer));
-        if let Some(order) = &self.order {
-            order.apply(self.isa, None, 0, buffer, size);
-        }
         buffer
     }
 }
 
 #[inline(always)]
-fn gather<S: Simd>(
-    _: S,
+fn gather<S: Integers>(
+    s: S,
     gather: &Gather,
     window: &Window,
     x: &[u8],
@@ -113,32 +100,49 @@ fn gather<S: Simd>(
     let taps_in_a_copy = if gather.taps_adjoin(window) { window.kernel[1] } else { 1 };
     let short = taps_in_a_copy * gather.group_channels <= 16 && !gather.is_matrix(window);
     let (byte_flip, byte_zero, zero) = (flip as u8, zero as u8, zero as u16);
+    macro_rules! copy {
+        ($flip:expr, $zero:expr, $widen:expr) => {{
+            let (x, out) = (cast_slice(x), cast_slice_mut(out));
+            Copier { x, out, stride, flip: $flip, zero: $zero, widen: $widen }.gather(gather, window, pixels, group)
+        }};
+    }
+    let with_mirror = |byte: u8| u16::from_ne_bytes([byte, !byte]);
     match (gather.code_size, gather.form) {
-        (1, Form::Words) => Copier::<u8, u16, 16> { x, out: cast_slice_mut(out), stride, flip, zero }
-            .gather(gather, window, pixels, group),
-        (1, _) if short => Copier::<u8, u8, 16> { x, out, stride, flip: byte_flip, zero: byte_zero }
-            .gather(gather, window, pixels, group),
-        (1, _) => Copier::<u8, u8, 32> { x, out, stride, flip: byte_flip, zero: byte_zero }
-            .gather(gather, window, pixels, group),
-        _ => Copier::<u16, u16, 16> { x: cast_slice(x), out: cast_slice_mut(out), stride, flip, zero }
-            .gather(gather, window, pixels, group),
+        (1, Form::Words) => copy!(flip, zero, |codes| cast::<_, [u16; 16]>(s.widen::<false>(codes))),
+        (1, Form::Mirrored) => {
+            copy!(with_mirror(byte_flip), with_mirror(byte_zero), |codes| cast::<_, [u16; 16]>(s.repeat_bytes(codes)))
+        }
+        (1, _) if short => copy!(byte_flip, byte_zero, |codes: [u8; 16]| codes),
+        (1, _) => copy!(byte_flip, byte_zero, |codes: [u8; 32]| codes),
+        _ => copy!(flip, zero, |codes: [u16; 16]| codes),
     }
 }
 
-/// Copies codes of type `A` into rows of type `B`, `N` at a time.
-struct Copier<'a, A, B, const N: usize> {
+/// Copies codes of type `A` into rows of type `B`, a vector at a time. It widens them, then flips bits.
+struct Copier<'a, A, B, F: Fn([A; N]) -> [B; N], const N: usize> {
     x: &'a [A],
     out: &'a mut [B],
     stride: usize,
+    widen: F,
     flip: B,
     zero: B,
 }
 
-impl<A: Pod, B: Pod + From<A> + std::ops::BitXor<Output = B>, const N: usize> Copier<'_, A, B, N> {
+impl<A: Pod, B: Pod + BitXor<Output = B>, F: Copy + Fn([A; N]) -> [B; N], const N: usize> Copier<'_, A, B, F, N> {
     #[inline(always)]
     fn gather(&mut self, gather: &Gather, window: &Window, pixels: Range<usize>, group: usize) {
         if gather.is_matrix(window) {
-            return self.copy(pixels.start * gather.depth, 0, 0, pixels.len() * gather.depth, 1);
+            // The rows adjoin on both sides, so they are one long copy.
+            let (from, len) = (pixels.start * gather.depth, pixels.len() * gather.depth);
+            let (codes, rest) = self.x[from..][..len].as_chunks::<N>();
+            for (codes, out) in codes.iter().zip(self.out.as_chunks_mut::<N>().0) {
+                // SAFETY: both have `N` elements.
+                unsafe { Self::copy_vector(codes.as_ptr(), out.as_mut_ptr(), (self.widen, self.flip)) };
+            }
+            if !rest.is_empty() {
+                self.copy(from + len - rest.len(), 0, len - rest.len(), rest.len(), 1);
+            }
+            return;
         }
         let [height, width] = window.output;
         // The places from which the window's last tap is inside the image end here.
@@ -210,7 +214,7 @@ impl<A: Pod, B: Pod + From<A> + std::ops::BitXor<Output = B>, const N: usize> Co
     /// Copies `len` elements to each of `count` rows, from places that are `step` apart.
     #[inline(always)]
     fn copy(&mut self, from: usize, step: usize, to: usize, len: usize, count: usize) {
-        let (reach, stride, flip) = (len.next_multiple_of(N), self.stride, self.flip);
+        let (reach, stride, how) = (len.next_multiple_of(N), self.stride, (self.widen, self.flip));
         assert!(to + (count - 1) * stride + reach <= self.out.len());
         // Near the end of the input there is nothing to overshoot into.
         let mut whole = count;
@@ -222,14 +226,14 @@ impl<A: Pod, B: Pod + From<A> + std::ops::BitXor<Output = B>, const N: usize> Co
         unsafe {
             if reach == N {
                 for row in 0..whole {
-                    Self::copy_vector(x.add(from + row * step), out.add(to + row * stride), flip);
+                    Self::copy_vector(x.add(from + row * step), out.add(to + row * stride), how);
                 }
             } else {
                 for row in 0..whole {
                     let (x, out, mut at) = (x.add(from + row * step), out.add(to + row * stride), 0);
                     // The compiler would unroll a counted loop, which is slow for a few vectors.
                     loop {
-                        Self::copy_vector(x.add(at), out.add(at), flip);
+                        Self::copy_vector(x.add(at), out.add(at), how);
                         at += N;
                         if at >= len {
                             break;
@@ -239,27 +243,26 @@ impl<A: Pod, B: Pod + From<A> + std::ops::BitXor<Output = B>, const N: usize> Co
             }
         }
         for row in whole..count {
-            copy_exactly(&self.x[from + row * step..][..len], &mut self.out[to + row * stride..][..len], flip);
+            let (codes, out) = (&self.x[from + row * step..][..len], &mut self.out[to + row * stride..][..reach]);
+            for (codes, out) in codes.chunks(N).zip(out.as_chunks_mut::<N>().0) {
+                let mut vector = [A::zeroed(); N];
+                vector[..codes.len()].copy_from_slice(codes);
+                // SAFETY: both have `N` elements.
+                unsafe { Self::copy_vector(vector.as_ptr(), out.as_mut_ptr(), how) };
+            }
         }
     }
 
     /// Needs `N` elements at each pointer.
     #[inline(always)]
-    unsafe fn copy_vector(from: *const A, to: *mut B, flip: B) {
+    unsafe fn copy_vector(from: *const A, to: *mut B, (widen, flip): (F, B)) {
         // SAFETY: the caller vouches for the elements.
         unsafe {
-            let (codes, mut values) = (from.cast::<[A; N]>().read(), [flip; N]);
-            for (value, code) in values.iter_mut().zip(codes) {
-                *value = B::from(code) ^ flip;
+            let mut values = widen(from.cast::<[A; N]>().read());
+            for value in &mut values {
+                *value = *value ^ flip;
             }
             to.cast::<[B; N]>().write(values);
         }
-    }
-}
-
-#[cold]
-fn copy_exactly<A: Copy, B: Copy + From<A> + std::ops::BitXor<Output = B>>(codes: &[A], out: &mut [B], flip: B) {
-    for (out, &code) in out.iter_mut().zip(codes) {
-        *out = B::from(code) ^ flip;
     }
 }

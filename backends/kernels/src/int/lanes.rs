@@ -13,6 +13,8 @@ pub(super) trait Integers: Simd {
     type Sums: Pod;
 
     fn widen<const SIGNED: bool>(self, bytes: [u8; 16]) -> Self::Words;
+    /// Each byte, in both halves of a word.
+    fn repeat_bytes(self, bytes: [u8; 16]) -> Self::Words;
     fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn sub_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shl_words<const BITS: i32>(self, a: Self::Words) -> Self::Words;
@@ -22,9 +24,6 @@ pub(super) trait Integers: Simd {
 
     /// `a · factor >> BITS`, keeping the sign.
     fn mul_shr_sums<const BITS: i32>(self, a: Self::Sums, factor: i32) -> Self::Sums;
-
-    /// Picks each byte from its run of 16 by `sources`, and flips the bits of `masks`. `N` is 16 or 32.
-    fn shuffle_and_flip<const N: usize>(self, bytes: [u8; N], sources: [u8; N], masks: [u8; N]) -> [u8; N];
 
     /// Adds to each sum the products of two neighbouring pairs of words.
     fn add_pairs(self, sums: Self::Sums, a: Self::Words, b: Self::Words) -> Self::Sums;
@@ -47,6 +46,7 @@ impl Integers for Portable {
     methods! {
         widen<SIGNED: bool>(bytes: [u8; 16]) -> Self::Words =
             from_fn(|lane| if SIGNED { (bytes[lane] as i8).into() } else { bytes[lane].into() });
+        repeat_bytes(bytes: [u8; 16]) -> Self::Words = from_fn(|lane| i16::from_ne_bytes([bytes[lane]; 2]));
         add_words(a: Self::Words, b: Self::Words) -> Self::Words = from_fn(|lane| a[lane].wrapping_add(b[lane]));
         sub_words(a: Self::Words, b: Self::Words) -> Self::Words = from_fn(|lane| a[lane].wrapping_sub(b[lane]));
         shl_words<BITS: i32>(a: Self::Words) -> Self::Words = from_fn(|lane| a[lane] << BITS);
@@ -55,8 +55,6 @@ impl Integers for Portable {
         shl_sums<BITS: i32>(a: Self::Sums) -> Self::Sums = from_fn(|lane| a[lane] << BITS);
         mul_shr_sums<BITS: i32>(a: Self::Sums, factor: i32) -> Self::Sums =
             from_fn(|lane| a[lane].wrapping_mul(factor) >> BITS);
-        shuffle_and_flip<N: usize>(bytes: [u8; N], sources: [u8; N], masks: [u8; N]) -> [u8; N] =
-            from_fn(|place| bytes[place / 16 * 16 + usize::from(sources[place])] ^ masks[place]);
         add_pairs(sums: Self::Sums, a: Self::Words, b: Self::Words) -> Self::Sums = from_fn(|lane| {
             let product = |word: usize| i32::from(a[word]) * i32::from(b[word]);
             sums[lane].wrapping_add(product(2 * lane)).wrapping_add(product(2 * lane + 1))
@@ -73,6 +71,9 @@ mod avx2 {
 
     use crate::simd::Avx2;
 
+    const EACH_TWICE: [u64; 4] =
+        [0x0303_0202_0101_0000, 0x0707_0606_0505_0404, 0x0b0b_0a0a_0909_0808, 0x0f0f_0e0e_0d0d_0c0c];
+
     macro_rules! proven {
         ($intrinsics:expr) => {
             // SAFETY: the methods take an `Avx2`, which proves it.
@@ -87,6 +88,8 @@ mod avx2 {
         methods! {
             widen<SIGNED: bool>(bytes: [u8; 16]) -> __m256i =
                 proven!(if SIGNED { _mm256_cvtepi8_epi16(cast(bytes)) } else { _mm256_cvtepu8_epi16(cast(bytes)) });
+            repeat_bytes(bytes: [u8; 16]) -> __m256i =
+                proven!(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(bytes)), cast(EACH_TWICE)));
             add_words(a: __m256i, b: __m256i) -> __m256i = proven!(_mm256_add_epi16(a, b));
             sub_words(a: __m256i, b: __m256i) -> __m256i = proven!(_mm256_sub_epi16(a, b));
             shl_words<BITS: i32>(a: __m256i) -> __m256i = proven!(_mm256_slli_epi16::<BITS>(a));
@@ -95,10 +98,6 @@ mod avx2 {
             shl_sums<BITS: i32>(a: __m256i) -> __m256i = proven!(_mm256_slli_epi32::<BITS>(a));
             mul_shr_sums<BITS: i32>(a: __m256i, factor: i32) -> __m256i =
                 proven!(_mm256_srai_epi32::<BITS>(_mm256_mullo_epi32(a, _mm256_set1_epi32(factor))));
-            shuffle_and_flip<N: usize>(bytes: [u8; N], sources: [u8; N], masks: [u8; N]) -> [u8; N] = proven!(match N {
-                16 => cast(_mm_xor_si128(_mm_shuffle_epi8(cast(bytes), cast(sources)), cast(masks))),
-                _ => cast(_mm256_xor_si256(_mm256_shuffle_epi8(cast(bytes), cast(sources)), cast(masks))),
-            });
             add_pairs(sums: __m256i, a: __m256i, b: __m256i) -> __m256i =
                 proven!(_mm256_add_epi32(sums, _mm256_madd_epi16(a, b)));
         }

@@ -1,7 +1,7 @@
 //! When `vpmaddubsw` is exact, and the sparse remainder that makes it so for the rest of the weights.
 
 /// The columns of a vector of sums.
-const LANES: usize = 8;
+pub(super) const LANES: usize = 8;
 
 /// Which weights share a 16-bit sum. It cannot overflow if the positive ones add up to at most 128, and so do the
 /// sizes of the negative ones, since 255 · 128 < 2¹⁵.
@@ -18,7 +18,7 @@ pub(super) enum Limit {
 #[derive(Clone, Copy)]
 pub(super) struct Extra {
     pub weights: [[i8; 4]; LANES],
-    /// The depth of the first of the four.
+    /// Where in a row the first of their four bytes is.
     pub at: u32,
 }
 
@@ -26,6 +26,13 @@ fn is_safe(weights: impl IntoIterator<Item = i16>) -> bool {
     let (positive, negative) =
         weights.into_iter().fold((0, 0), |(p, n), weight| (p + weight.max(0), n + weight.min(0)));
     positive <= 128 && negative >= -128
+}
+
+/// If the `weights` at `places`, which share a sum, break the limit: the place of the one that is best taken out.
+pub(super) fn over_the_limit(weights: &[i16], places: &[usize]) -> Option<usize> {
+    let group = || places.iter().map(|&place| weights[place]);
+    let sign = if group().map(|weight| weight.max(0)).sum::<i16>() > 128 { 1 } else { -1 };
+    places.iter().copied().max_by_key(|&place| sign * weights[place]).filter(|_| !is_safe(group()))
 }
 
 impl Limit {
@@ -58,10 +65,7 @@ impl Limit {
                     continue;
                 }
                 for group in self.groups() {
-                    while !is_safe(group.iter().map(|&place| weights[place])) {
-                        let positive: i16 = group.iter().map(|&place| weights[place].max(0)).sum();
-                        let sign = if positive > 128 { 1 } else { -1 };
-                        let place = *group.iter().max_by_key(|&&place| sign * weights[place]).expect("not empty");
+                    while let Some(place) = over_the_limit(weights, group) {
                         put(extras, first_extra, lane, run + place, std::mem::take(&mut weights[place]));
                     }
                 }

@@ -5,9 +5,10 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::dot::{Job, Kernel};
+use super::dot::{Form, Job, Kernel};
 use super::limit::{Extra, pad_columns};
 use super::memory::Memory;
+use super::shuffled;
 
 /// The most columns in a panel of any kernel.
 const WIDEST: usize = 32;
@@ -40,17 +41,19 @@ struct Panel {
     /// What the sums start from.
     start: [i32; WIDEST],
     offset: usize,
+    bytes: usize,
     /// The columns, padded to whole vectors.
     width: usize,
     extras: [Range<usize>; 2],
 }
 
 impl Panels {
-    /// Makes room for `columns` columns of `terms` weights. The count includes each panel's padding to whole vectors.
-    pub fn new(kernel: &'static Kernel, terms: usize, columns: usize) -> Self {
+    /// Makes room for `sets` sets of `columns` columns of `terms` weights. Only a set's last panel may be narrow.
+    pub fn new(kernel: &'static Kernel, terms: usize, sets: usize, columns: usize) -> Self {
         let depth = terms.next_multiple_of(kernel.step);
-        let bytes = depth * columns * kernel.weight_size;
-        let memory = Memory::new(bytes);
+        let widths = (0..columns).step_by(kernel.width()).map(|first| kernel.width().min(columns - first));
+        let step_bytes: usize = widths.map(|width| kernel.step_bytes(width.next_multiple_of(kernel.lanes))).sum();
+        let memory = Memory::new(sets * depth / kernel.step * step_bytes);
         Self { kernel, terms, depth, memory, used: 0, panels: Vec::new(), extras: Vec::new() }
     }
 
@@ -82,29 +85,35 @@ impl Panels {
         let (width, padded) = (columns.next_multiple_of(kernel.lanes), depth.next_multiple_of(8));
         let mut weights = pad_columns(weights, self.terms, padded);
 
-        let mut extras = [0..0, 0..0];
-        if let Some(limit) = kernel.limit {
-            for (extras, vector) in extras.iter_mut().zip(weights.chunks_mut(kernel.lanes * padded)) {
-                let first = self.extras.len();
-                limit.split(vector, padded, &mut self.extras);
-                *extras = first..self.extras.len();
-            }
-        }
-
         let mut starts = [0; WIDEST];
         for (index, column) in weights.chunks_exact(padded).enumerate() {
             starts[index] = start(index).wrapping_sub(if kernel.row_terms.is_some() { column_term(column) } else { 0 });
         }
 
-        let bytes = &mut self.memory[self.used..][..depth * width * kernel.weight_size];
-        match (kernel.weight_size, kernel.group) {
-            (1, 1) => interleave::<_, 1>(&weights, padded, width, bytes, |weight| weight as u8),
-            (1, 2) => interleave::<_, 2>(&weights, padded, width, bytes, |weight| weight as u8),
-            (1, _) => interleave::<_, 4>(&weights, padded, width, bytes, |weight| weight as u8),
-            (_, 1) => interleave::<_, 1>(&weights, padded, width, cast_slice_mut(bytes), |weight| weight),
-            (_, _) => interleave::<_, 2>(&weights, padded, width, cast_slice_mut(bytes), |weight| weight),
+        let bytes = &mut self.memory[self.used..][..depth / kernel.step * kernel.step_bytes(width)];
+        let mut extras = [Vec::new(), Vec::new()];
+        if let (Some(limit), Form::Mirrored) = (kernel.limit, kernel.form) {
+            let rest = shuffled::pack(limit, &weights, padded, bytes);
+            starts.iter_mut().zip(rest.lacking).for_each(|(start, lacking)| *start = start.wrapping_add(lacking));
+            extras = rest.extras;
+        } else {
+            if let Some(limit) = kernel.limit {
+                let vectors = extras.iter_mut().zip(weights.chunks_mut(kernel.lanes * padded));
+                vectors.for_each(|(extras, vector)| limit.split(vector, padded, extras));
+            }
+            match (kernel.weight_size, kernel.group) {
+                (1, 1) => interleave::<_, 1>(&weights, padded, width, bytes, |weight| weight as u8),
+                (1, 2) => interleave::<_, 2>(&weights, padded, width, bytes, |weight| weight as u8),
+                (1, _) => interleave::<_, 4>(&weights, padded, width, bytes, |weight| weight as u8),
+                (_, 1) => interleave::<_, 1>(&weights, padded, width, cast_slice_mut(bytes), |weight| weight),
+                (_, _) => interleave::<_, 2>(&weights, padded, width, cast_slice_mut(bytes), |weight| weight),
+            }
         }
-        self.panels.push(Panel { start: starts, offset: self.used, width, extras });
+        let extras = extras.map(|extras| {
+            self.extras.extend(&extras);
+            self.extras.len() - extras.len()..self.extras.len()
+        });
+        self.panels.push(Panel { start: starts, offset: self.used, bytes: bytes.len(), width, extras });
         self.used += bytes.len();
     }
 
@@ -137,7 +146,7 @@ impl Panels {
         stride: usize,
     ) {
         let (kernel, depth, last_row) = (self.kernel, self.depth, x.count.checked_sub(1).expect("at least one row"));
-        assert!(part.start <= part.end && part.end <= depth && (part.start == 0 || self.extras.is_empty()));
+        assert!(part.start <= part.end && part.end <= depth && (part.start == 0 || kernel.limit.is_none()));
         assert!(last_row * x.stride + depth * kernel.form.size() <= x.bytes.len());
         assert!(last_row * stride + stride <= sums.len() && (kernel.row_terms.is_none() || x.count <= x.terms.len()));
         let mut job = Job {
@@ -157,9 +166,8 @@ impl Panels {
         let (packed, mut room) = (self.memory.as_ptr(), stride);
         for panel in &self.panels[panels] {
             room = room.checked_sub(panel.width).expect("the panels fit a row of sums");
-            let step_bytes = panel.width * kernel.weight_size;
-            job.weights = packed.wrapping_add(panel.offset + part.start * step_bytes);
-            job.ahead = job.weights.wrapping_add(depth * step_bytes);
+            job.weights = packed.wrapping_add(panel.offset + part.start * panel.width * kernel.weight_size);
+            job.ahead = job.weights.wrapping_add(panel.bytes);
             (job.full, job.start) = (panel.width > kernel.lanes, &panel.start);
             if !self.extras.is_empty() {
                 job.extras = [&self.extras[panel.extras[0].clone()], &self.extras[panel.extras[1].clone()]];

@@ -72,7 +72,7 @@ impl Winograd {
         }
         let kernel = choose(isa, inputs, outputs).0;
         let padded = outputs.next_multiple_of(kernel.lanes);
-        let mut panels = Panels::new(kernel, inputs, POINTS * padded);
+        let mut panels = Panels::new(kernel, inputs, POINTS, padded);
         let mut points = vec![0; POINTS * BLOCK_COLUMNS * inputs];
         for first in (0..outputs).step_by(BLOCK_COLUMNS) {
             let columns = BLOCK_COLUMNS.min(outputs - first);

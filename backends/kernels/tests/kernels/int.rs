@@ -42,8 +42,8 @@ struct Case {
 impl Case {
     fn new(rng: &mut Rng, window: Window, [inputs, outputs, groups]: [usize; 3], storage: Storage) -> Self {
         // Sizes that meet each limit, that nearly do, that do not, and that had a zero point.
-        let (usual, rare) =
-            [(32, 32), (32, 127), (64, 64), (64, 127), (75, 127), (127, 127), (255, 255)][rng.usize(..7)];
+        let sizes = [(32, 32), (32, 127), (64, 64), (64, 127), (64, 254), (100, 127), (127, 127), (255, 255)];
+        let (usual, rare) = sizes[rng.usize(..sizes.len())];
         let weight = |rng: &mut Rng| {
             if rng.u8(..) < 2 {
                 rng.choice([-rare - 1, rare, rng.clone().i16(-rare..=rare)]).unwrap()
@@ -142,8 +142,8 @@ impl Store {
         let encoder = |rng: &mut Rng| {
             let storage =
                 [Storage::U8, Storage::U8, Storage::I8, Storage::I8, Storage::I16, Storage::F32][rng.usize(..6)];
-            let ([low, high], zero) =
-                (range(storage), if storage == Storage::F32 { 0 } else { any_code(rng, storage) });
+            let [low, high] = range(storage);
+            let zero = if storage == Storage::F32 { 0 } else { [low, any_code(rng, storage)][rng.usize(..2)] };
             let clamp = if rng.bool() { [low, high] } else { [zero, rng.i32(zero..=high)] };
             Encoder { storage, zero, scaling: Scaling::Times(1.0), clamp: clamp.map(|bound| (bound - zero) as f32) }
         };
@@ -251,8 +251,10 @@ fn matrix_products_are_exact() {
             &[
                 "avx2 fours + remainder",
                 "avx2 pairs + remainder",
-                "avx2 pairs, reordered",
-                "avx2 pairs, reordered + remainder",
+                "avx2 shuffled fours",
+                "avx2 shuffled fours + remainder",
+                "avx2 shuffled pairs",
+                "avx2 shuffled pairs + remainder",
             ],
         ]
         .concat(),
@@ -311,6 +313,19 @@ fn extreme_values_are_exact() {
                 Case { codes: Codes { storage, zero: low + high - code }, ..case }.check(&mut rng, &mut pools);
             }
         }
+    }
+}
+
+#[test]
+fn weights_at_the_ends_of_their_range_are_exact_among_small_ones() {
+    let mut pools = [Pool::new(1), Pool::new(2)];
+    for (seed, ends) in [[-128, -128], [-128, 127], [128, -129], [255, -255]].into_iter().enumerate() {
+        let mut rng = Rng::with_seed(seed as u64);
+        let mut case = Case::new(&mut rng, matrix_rows(21), [72, 200, 1], BYTES[seed % 2]);
+        let rarity = if ends[0] == -128 { 10 } else { 300 };
+        case.weights.fill_with(|| if rng.u16(..rarity) == 0 { ends[rng.usize(..2)] } else { rng.i16(-50..=50) });
+        let names = case.check(&mut rng, &mut pools);
+        assert!(names.iter().all(|name| !name.starts_with("avx2") || name.contains("shuffled")), "{names:?}");
     }
 }
 

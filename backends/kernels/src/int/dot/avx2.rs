@@ -7,6 +7,7 @@ use std::arch::x86_64::*;
 
 use super::{Dot, Form, Job, Kernel, panel};
 use crate::int::limit::Limit;
+use crate::int::shuffled::SHUFFLE_BYTES;
 
 const ROWS: usize = 4;
 
@@ -29,15 +30,32 @@ const PAIRS: Kernel = Kernel {
     form: Form::UnsignedBytes,
     weight_size: 1,
     group: 4,
-    rate: 92.0,
+    rate: 90.0,
     limit: Some(Limit::Pairs),
     run: run::<Pairs>,
     ..WORDS
 };
 
-pub(super) static KERNELS: [Kernel; 5] = [
+const SHUFFLED: Kernel = Kernel {
+    name: "avx2 shuffled pairs",
+    form: Form::Mirrored,
+    step: 8,
+    rate: 88.0,
+    run: run::<Shuffled<false>>,
+    ..PAIRS
+};
+
+pub(super) static KERNELS: [Kernel; 7] = [
     Kernel { name: "avx2 fours", step: 8, rate: 114.0, limit: Some(Limit::Fours), run: run::<Fours>, ..PAIRS },
     PAIRS,
+    Kernel {
+        name: "avx2 shuffled fours",
+        rate: 106.0,
+        limit: Some(Limit::Fours),
+        run: run::<Shuffled<true>>,
+        ..SHUFFLED
+    },
+    SHUFFLED,
     Kernel { name: "avx2 crossed", rate: 80.0, row_terms: Some(row_terms), run: run::<Crossed>, ..WORDS },
     WORDS,
     Kernel { name: "avx2 widened", weight_size: 1, rate: 64.0, run: run::<Words<true>>, ..WORDS },
@@ -266,15 +284,9 @@ impl Dot for Fours {
     unsafe fn step<const R: usize, const V: usize>(sums: &mut [[__m256i; V]; R], x: [*const u8; R], w: *const u8) {
         // SAFETY: a step has two groups of weights, and eight bytes in each row.
         unsafe {
-            let (first, second) = (vectors::<V>(w, 0), vectors::<1>(w, V)[0]);
+            let weights = [vectors::<V>(w, 0), vectors::<V>(w, V)];
             for (sums, x) in sums.iter_mut().zip(x) {
-                let x = [broadcast(x), broadcast(x.add(4))];
-                match &mut sums[..] {
-                    [left, right] => {
-                        [*left, *right] = add_fours_twice([*left, *right], x, [first[0], second, first[V - 1]], w)
-                    }
-                    _ => sums[0] = add_fours(sums[0], x, first[0], second),
-                }
+                add_fours_to_row(sums, [broadcast(x), broadcast(x.add(4))], weights, w);
             }
         }
     }
@@ -283,6 +295,25 @@ impl Dot for Fours {
     unsafe fn finish<const R: usize, const V: usize>(sums: &mut [[__m256i; V]; R], job: &Job<'_>, row: usize) {
         // SAFETY: the remainder has the same form under both limits.
         unsafe { Pairs::finish(sums, job, row) }
+    }
+}
+
+/// Needs AVX2. `weights` are those at `step`.
+#[inline(always)]
+unsafe fn add_fours_to_row<const V: usize>(
+    sums: &mut [__m256i; V],
+    x: [__m256i; 2],
+    [first, second]: [[__m256i; V]; 2],
+    step: *const u8,
+) {
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        match &mut sums[..] {
+            [left, right] => {
+                [*left, *right] = add_fours_twice([*left, *right], x, [first[0], second[0], first[V - 1]], step)
+            }
+            _ => sums[0] = add_fours(sums[0], x, first[0], second[0]),
+        }
     }
 }
 
@@ -335,4 +366,60 @@ unsafe fn add_fours_twice(
         );
     }
     [left, right]
+}
+
+/// [`Fours`] or [`Pairs`] on inputs that each lane picks for itself, so that nearly all weights meet the limit.
+struct Shuffled<const FOURS: bool>;
+
+impl<const FOURS: bool> Dot for Shuffled<FOURS> {
+    type Sums = __m256i;
+    const LANES: usize = 8;
+    const X_BYTES: usize = 16;
+    const WEIGHT_BYTES: usize = 64;
+    const SHARED_BYTES: usize = SHUFFLE_BYTES;
+
+    #[inline(always)]
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[__m256i; V]; R], x: [*const u8; R], w: *const u8) {
+        // SAFETY: a step has two shuffles and two groups of weights, and 16 bytes in each row.
+        unsafe {
+            let (shuffles, w) = (w, w.add(SHUFFLE_BYTES));
+            let weights = [vectors::<V>(w, 0), vectors::<V>(w, V)];
+            for (sums, x) in sums.iter_mut().zip(x) {
+                let x = deal(x, shuffles);
+                if FOURS {
+                    add_fours_to_row(sums, x, weights, w);
+                    continue;
+                }
+                for (x, weights) in x.into_iter().zip(weights) {
+                    for (sum, weights) in sums.iter_mut().zip(weights) {
+                        *sum = add_pairs(*sum, x, weights);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish<const R: usize, const V: usize>(sums: &mut [[__m256i; V]; R], job: &Job<'_>, row: usize) {
+        // SAFETY: the remainder has the same form.
+        unsafe { Pairs::finish(sums, job, row) }
+    }
+}
+
+/// Sixteen bytes of a row, through each of two shuffles. The tile leaves no registers for those.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn deal(x: *const u8, shuffles: *const u8) -> [__m256i; 2] {
+    let (first, second);
+    // SAFETY: the caller vouches for the bytes, and for two vectors at `shuffles`.
+    unsafe {
+        asm!(
+            "vpshufb {first}, {x}, [{shuffles}]",
+            "vpshufb {x}, {x}, [{shuffles} + 32]",
+            x = inout(ymm_reg) _mm256_broadcastsi128_si256(_mm_loadu_si128(x.cast())) => second,
+            first = out(ymm_reg) first, shuffles = in(reg) shuffles,
+            options(readonly, nostack, preserves_flags),
+        );
+    }
+    [first, second]
 }

@@ -16,7 +16,7 @@ pub(super) fn is_exact(kernel: &'static Kernel) -> bool {
     [kernel.lanes, kernel.width()].into_iter().all(|columns| {
         let weight = |index: usize| i16::from(byte(index, 127 + (index / DEPTH % 2) as u8) as i8);
         let weights: Vec<i16> = (0..columns * DEPTH).map(weight).collect();
-        let mut panels = Panels::new(kernel, DEPTH, columns);
+        let mut panels = Panels::new(kernel, DEPTH, 1, columns);
         panels.push(&weights, |column| column as i32);
         let mut sums = vec![0; rows * columns];
         panels.multiply(

@@ -46,7 +46,10 @@ impl ByteRange {
         // SAFETY: `self` proves AVX2.
         unsafe {
             match &scaled.residual {
-                None => write(self, &scaled.multipliers, runs, Alone, other),
+                None if self.zero == 0 && self.span == u8::MAX => {
+                    write(self, &scaled.multipliers, runs, Alone::<true>, other)
+                }
+                None => write(self, &scaled.multipliers, runs, Alone::<false>, other),
                 Some(residual) => write(self, &scaled.multipliers, runs, Added::new(residual), other),
             }
         }
@@ -65,31 +68,36 @@ impl Packer {
     /// Rounds two vectors into words. Each half of the register holds four of `a`, then four of `b`.
     #[inline]
     #[target_feature(enable = "avx2")]
-    fn words(self, a: __m256, b: __m256) -> __m256i {
-        _mm256_adds_epi16(_mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b)), self.zero)
+    fn words<F: Finish>(self, a: __m256, b: __m256) -> __m256i {
+        let words = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+        if F::PACKING_CLAMPS { words } else { _mm256_adds_epi16(words, self.zero) }
     }
 
     /// Clamps two results of [`Self::words`] into codes. Each half holds eight of `a`, then eight of `b`.
     #[inline]
     #[target_feature(enable = "avx2")]
-    fn bytes(self, a: __m256i, b: __m256i) -> __m256i {
-        _mm256_add_epi8(_mm256_min_epu8(_mm256_packus_epi16(a, b), self.span), self.least)
+    fn bytes<F: Finish>(self, a: __m256i, b: __m256i) -> __m256i {
+        let bytes = _mm256_packus_epi16(a, b);
+        _mm256_add_epi8(if F::PACKING_CLAMPS { bytes } else { _mm256_min_epu8(bytes, self.span) }, self.least)
     }
 }
 
 /// What happens between scaling and rounding.
 trait Finish: Copy {
     const ADDS: bool;
+    /// Results run from 0 to 255 steps, as after a relu, so packing clamps them by itself.
+    const PACKING_CLAMPS: bool = false;
 
     /// Needs AVX2 and, if it adds, eight bytes at `other`.
     unsafe fn apply(self, scaled: __m256, other: *const u8) -> __m256;
 }
 
 #[derive(Clone, Copy)]
-struct Alone;
+struct Alone<const PACKING_CLAMPS: bool>;
 
-impl Finish for Alone {
+impl<const PACKING_CLAMPS: bool> Finish for Alone<PACKING_CLAMPS> {
     const ADDS: bool = false;
+    const PACKING_CLAMPS: bool = PACKING_CLAMPS;
 
     #[inline(always)]
     unsafe fn apply(self, scaled: __m256, _: *const u8) -> __m256 {
@@ -166,7 +174,7 @@ impl<F: Finish> Cursor<F> {
                 let sums = _mm256_cvtepi32_ps(_mm256_loadu_si256(self.sums.add(8 * half).cast()));
                 *value = self.finish.apply(_mm256_mul_ps(sums, *value), self.other.wrapping_add(8 * half));
             }
-            self.packer.words(values[0], values[1])
+            self.packer.words::<F>(values[0], values[1])
         }
     }
 
@@ -175,7 +183,7 @@ impl<F: Finish> Cursor<F> {
     unsafe fn bytes(self, next: Self, multipliers: [[__m256; 2]; 2]) -> __m256i {
         // SAFETY: the caller vouches for 16 elements at each.
         unsafe {
-            let bytes = self.packer.bytes(self.words(multipliers[0]), next.words(multipliers[1]));
+            let bytes = self.packer.bytes::<F>(self.words(multipliers[0]), next.words(multipliers[1]));
             _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
         }
     }
