@@ -7,6 +7,7 @@ use qcc_ir::settings::Rules;
 use qcc_ir::{Graph, NodeId, Tensor};
 
 use crate::Error;
+use crate::stateful::{OnHost, StatefulExecutor};
 
 /// Something that turns a graph into a program.
 pub trait Backend: Send + Sync {
@@ -59,6 +60,13 @@ pub trait Program: Send + Sync {
     /// A new executor, with working memory of its own.
     fn executor(self: Arc<Self>) -> Result<Box<dyn Executor>, Error> {
         Err(Error::Failed("this back end only writes files; use `qcc compile --emit DIR`".into()))
+    }
+
+    /// A new executor for a graph whose last outputs return as its first inputs, which start as `state`.
+    ///
+    /// The default passes the state through [`Executor::run`]. A back end with memory of its own can keep it there.
+    fn stateful_executor(self: Arc<Self>, state: Vec<Tensor>) -> Result<Box<dyn StatefulExecutor>, Error> {
+        Ok(Box::new(OnHost { executor: self.executor()?, state }))
     }
 
     /// The source files that the back end generated.

@@ -7,6 +7,7 @@ mod fusion;
 mod legalize;
 mod memory;
 mod reference;
+mod stateful;
 
 pub use backend::{Backend, CompileOptions, EmittedFile, Executor, Program, StepProfile};
 pub use error::Error;
@@ -14,3 +15,4 @@ pub use fusion::ResidualAdd;
 pub use legalize::{expand_unsupported, legalize};
 pub use memory::{MemoryPlan, Place, Stage, byte_size, schedule};
 pub use reference::Reference;
+pub use stateful::StatefulExecutor;

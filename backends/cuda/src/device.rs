@@ -22,6 +22,9 @@ pub(crate) trait Instance: Send {
     /// Like [`run`](Self::run), one kernel at a time, and says how long each took.
     fn run_timed(&mut self) -> Result<Vec<Duration>, CudaError>;
 
+    /// Copies one region of the arena to another of its size, which it does not overlap.
+    fn copy(&mut self, from: Region, to: Region) -> Result<(), CudaError>;
+
     /// Copies a region of the arena out.
     fn read(&mut self, region: Region, bytes: &mut [u8]) -> Result<(), CudaError>;
 }

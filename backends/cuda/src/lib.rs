@@ -7,11 +7,13 @@ mod device;
 mod emit;
 mod emulator;
 mod error;
+mod executor;
 mod generate;
 mod gpu;
 mod headers;
 mod plan;
 mod program;
+mod resident;
 #[cfg(test)]
 mod tests;
 

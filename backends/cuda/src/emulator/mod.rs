@@ -160,6 +160,11 @@ impl Instance for EmulatedInstance {
         times
     }
 
+    fn copy(&mut self, from: Region, to: Region) -> Result<(), CudaError> {
+        bytemuck::cast_slice_mut::<_, u8>(&mut self.arena).copy_within(from.range(), to.offset);
+        Ok(())
+    }
+
     fn read(&mut self, region: Region, bytes: &mut [u8]) -> Result<(), CudaError> {
         bytes.copy_from_slice(&bytemuck::cast_slice(&self.arena)[region.range()]);
         Ok(())

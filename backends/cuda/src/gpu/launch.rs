@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUevent_flags, CUlaunchAttributeID, CUstreamCaptureMode};
-use cudarc::driver::{CudaGraph, CudaSlice, CudaStream, DevicePtr};
+use cudarc::driver::{CudaGraph, CudaSlice, CudaStream, DevicePtr, result};
 
 use super::{Gpu, allocate};
 use crate::device::Instance;
@@ -111,6 +111,13 @@ impl Instance for GpuInstance {
             Ok(Duration::from_secs_f32(pair[0].elapsed_ms(&pair[1])?.max(0.0) / 1e3))
         };
         marks.windows(2).map(between).collect()
+    }
+
+    fn copy(&mut self, from: Region, to: Region) -> Result<(), CudaError> {
+        let (source, target, bytes) = (self.address(from), self.address(to), from.bytes.min(to.bytes));
+        self.gpu.context.bind_to_thread()?;
+        // SAFETY: a plan's regions lie in the arena, which is freed on this stream, and so after the copy.
+        Ok(unsafe { result::memcpy_dtod_async(target, source, bytes, self.stream.cu_stream()) }?)
     }
 
     fn read(&mut self, region: Region, bytes: &mut [u8]) -> Result<(), CudaError> {

@@ -41,6 +41,12 @@ fn spawn(folder: &Path, setting: (&str, &str), expected: &str) {
     assert!(passed, "with {setting:?}: {}", String::from_utf8_lossy(&output.stderr));
 }
 
+fn build_mock(folder: &Path) {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/tests/mock_driver.cpp");
+    let flags = ["-std=c++20", "-shared", "-fPIC", source, "-ldl", "-o", "libcuda.so"];
+    assert!(Command::new("c++").args(flags).current_dir(folder).status().unwrap().success());
+}
+
 /// Whether this machine has a real library that the mock's absence would uncover.
 fn is_installed(library: &str) -> bool {
     let known = Command::new("/sbin/ldconfig").arg("-p").output();
@@ -60,9 +66,7 @@ fn the_launcher_runs_a_graph_and_explains_each_failure() {
         spawn(folder, usual, "no NVIDIA driver was found");
     }
 
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/src/tests/mock_driver.cpp");
-    let flags = ["-std=c++20", "-shared", "-fPIC", source, "-ldl", "-o", "libcuda.so"];
-    assert!(Command::new("c++").args(flags).current_dir(folder).status().unwrap().success());
+    build_mock(folder);
     spawn(folder, ("MOCK_GPUS", "0"), "finds no GPU");
     spawn(folder, ("MOCK_DRIVER", "12020"), "supports CUDA 12.2, but 12.8 is needed");
     spawn(folder, ("MOCK_CAPABILITY", "7"), "Mock GPU, has compute capability 7.0");
@@ -76,4 +80,19 @@ fn the_launcher_runs_a_graph_and_explains_each_failure() {
     spawn(folder, ("MOCK_MEMORY", &(plan.constants.len() + 100).to_string()), "too little memory: the activations");
     spawn(folder, ("MOCK_CAPABILITY", "8"), "");
     spawn(folder, ("MOCK_CAPABILITY", "9"), "");
+}
+
+#[test]
+fn state_crosses_to_the_device_once_and_back_once() {
+    let graph = parse(state::GRAPH);
+    if std::env::var(EXPECTATION).is_ok() {
+        return state::check_steps(&Cuda::gpu(), &graph);
+    }
+    let (folder, plan) = (tempfile::tempdir().unwrap(), plan(&graph));
+    let folder = folder.path();
+    std::fs::write(folder.join("kernels.so"), crate::emulator::build::library(&plan.kernels).unwrap()).unwrap();
+    build_mock(folder);
+    std::fs::hard_link(folder.join("libcuda.so"), folder.join("libnvrtc.so")).unwrap();
+    // Everything else that crosses is smaller than the sum.
+    spawn(folder, ("MOCK_CROSSING_BYTES", &(3 * plan.inputs[0].region.bytes).to_string()), "");
 }

@@ -70,6 +70,12 @@ int enqueue(Stream* stream, std::function<void()> work) {
     return 0;
 }
 
+// Counts what passes between the host and the device, which a test can limit.
+void cross(size_t bytes) {
+    static long crossed;
+    REQUIRE((crossed += bytes) <= setting("MOCK_CROSSING_BYTES", 1 << 30));
+}
+
 template <class T>
 int give(T* place, T value) {
     *place = value;
@@ -131,10 +137,16 @@ int cuMemsetD8Async(char* to, unsigned char value, size_t bytes, Stream* stream)
 }
 int cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
     REQUIRE(bytes <= bytes_from(to));
+    cross(bytes);
     return enqueue(stream, [to, staged = std::string(from, bytes)] { staged.copy(to, staged.size()); });
 }
 int cuMemcpyDtoHAsync_v2(char* to, char* from, size_t bytes, Stream* stream) {
     REQUIRE(bytes <= bytes_from(from));
+    cross(bytes);
+    return enqueue(stream, [=] { std::memcpy(to, from, bytes); });
+}
+int cuMemcpyDtoDAsync_v2(char* to, char* from, size_t bytes, Stream* stream) {
+    REQUIRE(bytes <= bytes_from(to) && bytes <= bytes_from(from) && (to + bytes <= from || from + bytes <= to));
     return enqueue(stream, [=] { std::memcpy(to, from, bytes); });
 }
 

@@ -6,6 +6,7 @@ mod emulator;
 mod kernels;
 mod launcher;
 mod source;
+mod state;
 
 use qcc_backend::{Backend, CompileOptions, Error};
 use qcc_ir::testing::{Tolerance, compare, seeded_inputs};
