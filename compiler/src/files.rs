@@ -1,4 +1,4 @@
-//! Writing files so that a failure leaves no new file, and an older one untouched.
+//! Reading text, and writing files so that a failure leaves no new file, and an older one untouched.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, Write};
@@ -50,6 +50,13 @@ pub(crate) fn abandon_drafts() -> impl Sized {
         let _ = fs::remove_file(path);
     }
     drafts
+}
+
+/// The text of a file that a person wrote, without any byte-order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let not_text = |_| Error::data("this is not UTF-8 text").with_help("save it again, with UTF-8 as its encoding");
+    let text = String::from_utf8(fs::read(path).in_file(path)?).map_err(not_text).in_file(path)?;
+    Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 /// The folder that holds `path`.

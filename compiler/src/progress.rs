@@ -1,5 +1,6 @@
 //! How long work tells its caller what it is doing.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -29,12 +30,16 @@ pub trait Observer: Send + Sync {
 
 /// Where progress and warnings go. By default, nowhere.
 #[derive(Clone, Default)]
-pub struct Progress(Option<Arc<dyn Observer>>);
+pub struct Progress {
+    observer: Option<Arc<dyn Observer>>,
+    /// The warnings so far, where none is to be given twice.
+    told: Option<Arc<Mutex<HashSet<String>>>>,
+}
 
 impl Progress {
     /// Sends everything to `observer`.
     pub fn new(observer: impl Observer + 'static) -> Self {
-        Self(Some(Arc::new(observer)))
+        Self { observer: Some(Arc::new(observer)), told: None }
     }
 
     /// Prints warnings on standard error, and draws bars there if it is a terminal.
@@ -42,14 +47,26 @@ impl Progress {
         Self::new(Terminal::default())
     }
 
+    /// The same, but it and its clones give each warning once.
+    pub(crate) fn without_repeats(&self) -> Self {
+        Self { observer: self.observer.clone(), told: Some(self.told.clone().unwrap_or_default()) }
+    }
+
     /// Begins a task, which ends when the result is dropped.
     pub(crate) fn task(&self, name: &str, steps: usize) -> Task<'_> {
-        self.0.iter().for_each(|observer| observer.begin(name, steps));
-        Task(self.0.as_deref())
+        self.observer.iter().for_each(|observer| observer.begin(name, steps));
+        Task(self.observer.as_deref())
     }
 
     pub(crate) fn warn(&self, message: impl AsRef<str>) {
-        self.0.iter().for_each(|observer| observer.warn(message.as_ref()));
+        let message = message.as_ref();
+        if self
+            .told
+            .as_ref()
+            .is_none_or(|told| told.lock().unwrap_or_else(PoisonError::into_inner).insert(message.into()))
+        {
+            self.observer.iter().for_each(|observer| observer.warn(message));
+        }
     }
 }
 

@@ -9,7 +9,8 @@ use qcc_cpu::Isa;
 use qcc_ir::{Dim, Rounding};
 
 use super::quantize::one_of;
-use crate::error::{Error, InFile, Result};
+use crate::error::{Error, Result};
+use crate::files::read_text;
 use crate::{Compiler, Dataset, Fit, ImageOptions, Layout, LoadOptions, Model, Preset, SessionOptions};
 
 const MAX_THREADS: i64 = 1024;
@@ -144,9 +145,7 @@ impl DataFlags {
         options = self.mean.into_iter().fold(options, ImageOptions::mean);
         options = self.std.into_iter().fold(options, ImageOptions::std);
         if let Some(path) = &self.classes {
-            let text = std::fs::read_to_string(path).in_file(path)?;
-            options = options
-                .classes(text.trim_start_matches('\u{feff}').lines().map(str::trim).filter(|name| !name.is_empty()));
+            options = options.classes(read_text(path)?.lines().map(str::trim).filter(|name| !name.is_empty()));
         }
         Ok(options)
     }

@@ -132,6 +132,9 @@ pub(super) struct QuantizeFlags {
     /// Print what each pass did or declined, and why
     #[arg(long)]
     remarks: bool,
+    /// Add this to each label: 1 for a model whose class 0 is the background
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true, help_heading = "Data")]
+    pub label_offset: i32,
 }
 
 impl QuantizeFlags {
@@ -148,6 +151,7 @@ impl QuantizeFlags {
         options = self.without.iter().copied().fold(options, QuantizeOptions::without);
         options = self.recipe.as_ref().map(read_recipe).transpose()?.into_iter().fold(options, QuantizeOptions::recipe);
         let options = options.mode(self.mode).io(self.io).require_integer(self.require_integer);
+        let options = options.label_offset(self.label_offset.into());
         Ok(options.move_trained_grids(self.move_trained_grids).full_range_weights(self.full_range_weights))
     }
 

@@ -122,7 +122,7 @@ impl Train {
         let evaluation = compiler.evaluate(
             &trained.quantized.model,
             &test,
-            &options.against(float).timing(Duration::from_millis(100)),
+            &options.against(float).label_offset(self.settings.label_offset.into()).timing(Duration::from_millis(100)),
         )?;
         print::result(format_args!("\nthe converted model on {source}\n{evaluation}"))
     }

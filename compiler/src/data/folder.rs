@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::label_file;
 use crate::error::{Error, InFile, Result, quoted};
-use crate::files::extension;
+use crate::files::{extension, read_text};
 
 const MAX_DEPTH: usize = 16;
 const IMAGE_EXTENSIONS: [&str; 5] = ["jpg", "jpeg", "jpe", "jfif", "png"];
@@ -56,6 +56,9 @@ impl Folder {
             Some(path) => read_label_file(path, &names).in_file(path)?,
             None => rows_from_subfolders(&names),
         };
+        if let Some(path) = label_file.filter(|_| rows.iter().all(|row| row.label.is_none() && row.group.is_none())) {
+            warnings.push(format!("{} gives no file a label", path.display()));
+        }
         let (class_names, labels) =
             number_classes(&rows, classes).in_file(label_file.map_or(root, PathBuf::as_path))?;
         let entry =
@@ -99,8 +102,7 @@ fn relative_name(root: &Path, path: &Path) -> String {
 
 /// The file's rows in its order, then the files that it does not mention.
 fn read_label_file(path: &Path, names: &[String]) -> Result<Vec<label_file::Row>> {
-    let text = fs::read_to_string(path).map_err(|error| Error::data(error).with_help("save it as CSV in UTF-8"))?;
-    let mut rows = label_file::parse(&text, names)?;
+    let mut rows = label_file::parse(&read_text(path)?, names)?;
     let listed: BTreeSet<_> = rows.iter().map(|row| row.file).collect();
     let unlisted = (0..names.len()).filter(|file| !listed.contains(file));
     rows.extend(unlisted.map(|file| label_file::Row { line: 0, file, label: None, group: None }));

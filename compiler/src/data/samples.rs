@@ -136,6 +136,17 @@ impl Samples {
         self.folder.as_ref().map_or(&[], |folder| &folder.class_names)
     }
 
+    /// A warning if the labels are names, and their numbers do not run to the last of a model's `classes`.
+    pub(crate) fn class_count_warning(&self, classes: usize, label_offset: i64) -> Option<String> {
+        let names = self.class_names().len();
+        (names > 0 && (names as i64).saturating_add(label_offset) != classes as i64).then(|| {
+            format!(
+                "the data names {names} classes and the model has {classes}, so the names may have the wrong numbers; \
+                 check their spelling, and list them all with `--classes` or shift them with `--label-offset`"
+            )
+        })
+    }
+
     /// What the user should know about how the data is read.
     pub fn warnings(&self) -> &[String] {
         &self.warnings

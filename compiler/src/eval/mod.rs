@@ -74,7 +74,7 @@ impl Compiler {
             missed: Vec::new(),
         };
         evaluation.missed = evaluation.find_missed()?;
-        evaluation.warnings = warnings(&evaluation, &totals, &own.samples);
+        evaluation.warnings = warnings(&evaluation, &totals, &own.samples, options.label_offset);
         evaluation.warnings.iter().for_each(|warning| self.progress().warn(warning));
         Ok(evaluation)
     }
@@ -141,8 +141,10 @@ fn worst_first(parts: impl Iterator<Item = Quality>) -> Vec<Quality> {
     parts
 }
 
-fn warnings(evaluation: &Evaluation, totals: &Totals, samples: &Samples) -> Vec<String> {
+fn warnings(evaluation: &Evaluation, totals: &Totals, samples: &Samples, label_offset: i64) -> Vec<String> {
     let mut warnings = samples.warnings().to_vec();
+    let classified = totals.outputs.iter().find(|tally| tally.is_classified());
+    warnings.extend(classified.and_then(|tally| samples.class_count_warning(tally.classes, label_offset)));
     warnings.extend(
         totals.ranges.iter().filter_map(|range| range.warning(&evaluation.model.summary.inputs[range.input].name)),
     );

@@ -28,15 +28,17 @@ pub(crate) struct Job<'a> {
 impl<'a> Job<'a> {
     /// Calls `work` with a job for `model`, on as many threads as the options allow. Errors name the model's file.
     pub fn run<T: Send>(
-        compiler: &'a Compiler,
+        compiler: &Compiler,
         model: Model,
-        options: &'a QuantizeOptions,
-        work: impl FnOnce(&mut Self, Graph) -> Result<T> + Send,
+        options: &QuantizeOptions,
+        work: impl FnOnce(&mut Job<'_>, Graph) -> Result<T> + Send,
     ) -> Result<T> {
+        // A job runs many variants of one model, which mostly draw the same warnings.
+        let compiler = &compiler.clone().with_progress(compiler.progress().without_repeats());
         let origin = model.with_graph(Graph::new());
         let threads = rayon::ThreadPoolBuilder::new().num_threads(options.session.thread_count()).build();
         let run = || {
-            let mut job = Self::new(compiler, options, model.graph().rounding())?;
+            let mut job = Job::new(compiler, options, model.graph().rounding())?;
             let graph = job.raise(model.into_graph())?;
             work(&mut job, graph)
         };

@@ -69,6 +69,6 @@ impl Compiler {
 
     /// Runs the options' samples through `model`, and returns statistics that merge with those of other samples.
     pub fn calibrate(&self, model: Model, options: &QuantizeOptions) -> Result<Profile> {
-        Job::run(self, model, options, Job::profile)
+        Job::run(self, model, options, |job, graph| job.profile(graph))
     }
 }

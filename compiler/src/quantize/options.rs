@@ -43,6 +43,7 @@ pub struct QuantizeOptions {
     pub(crate) skipped: Vec<Repair>,
     pub(crate) min_sqnr: Option<f64>,
     pub(crate) max_drop: Option<f64>,
+    pub(crate) label_offset: i64,
     pub(crate) quantizer: Option<Arc<dyn Quantizer>>,
     pub(crate) float_passes: Pipeline,
 }
@@ -162,6 +163,12 @@ impl QuantizeOptions {
     #[must_use]
     pub fn max_drop(self, points: f64) -> Self {
         Self { max_drop: Some(points), ..self }
+    }
+
+    /// Adds this to each label, for [`max_drop`](Self::max_drop) and for training: 1 where class 0 is the background.
+    #[must_use]
+    pub fn label_offset(self, label_offset: i64) -> Self {
+        Self { label_offset, ..self }
     }
 
     /// Lets `quantizer` observe activations and choose their grids.

@@ -35,10 +35,10 @@ impl Score {
     }
 }
 
-fn top_1_hits(scores: &Tensor, labels: &Tensor) -> f64 {
-    let (classes, labels) = (scores.shape().last().copied().unwrap_or(1).max(1), labels.to_i64());
+fn top_1_hits(scores: &Tensor, labels: &[i64]) -> f64 {
+    let classes = scores.shape().last().copied().unwrap_or(1).max(1);
     let best = |row: &[f32]| (0..row.len()).rev().max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap_or(0) as i64;
-    scores.to_f32().chunks(classes).zip(labels).filter(|(row, label)| best(row) == *label).count() as f64
+    scores.to_f32().chunks(classes).zip(labels).filter(|(row, label)| best(row) == **label).count() as f64
 }
 
 impl<'a> Judge<'a> {
@@ -55,7 +55,7 @@ impl<'a> Judge<'a> {
     }
 
     /// `labels` holds each sample's, or nothing if accuracy does not matter.
-    fn score(&self, graph: &Graph, labels: &[Tensor]) -> Result<Score> {
+    fn score(&self, graph: &Graph, labels: &[Vec<i64>]) -> Result<Score> {
         let (mut powers, mut lost) = (vec![[0.0f64; 2]; graph.outputs().len()], 0.0);
         self.samples.map(
             "measuring",
@@ -78,7 +78,7 @@ impl<'a> Judge<'a> {
         let ratio = |&[signal, noise]: &[f64; 2]| {
             if noise.is_nan() { f64::INFINITY } else { noise / signal.max(f64::MIN_POSITIVE) }
         };
-        let rows = labels.iter().map(Tensor::len).sum::<usize>().max(1);
+        let rows = labels.iter().map(Vec::len).sum::<usize>().max(1);
         Ok(Score { noise: powers.iter().map(ratio).fold(0.0, f64::max), drop: 100.0 * lost / rows as f64 })
     }
 }
@@ -93,7 +93,10 @@ pub(super) fn reach(job: &mut Job<'_>, float: Graph) -> Result<Quantized> {
     let judge = Judge::new(calibration.split_off(count), count, &float)?;
     let ranker = Judge::new(calibration.clone(), RANKING_SAMPLES.min(calibration.count()), &float)?;
     let labelled = if options.max_drop.is_some() { 0..count } else { 0..0 };
-    let labels: Vec<_> = labelled.map(|position| judge.samples.labels(position)).collect::<Result<_>>()?;
+    // A negative label marks a place that does not count.
+    let class = |&label: &i64| if label < 0 { label } else { label.saturating_add(options.label_offset) };
+    let classes = |position| Ok(judge.samples.labels(position)?.to_i64().iter().map(class).collect());
+    let labels: Vec<Vec<_>> = labelled.map(classes).collect::<Result<_>>()?;
     let is_met = |score: Score| {
         options.min_sqnr.is_none_or(|least| score.sqnr() >= least)
             && options.max_drop.is_none_or(|most| score.drop <= most)
@@ -139,7 +142,7 @@ pub(super) fn reach(job: &mut Job<'_>, float: Graph) -> Result<Quantized> {
     Ok(quantized)
 }
 
-fn describe(score: Score, labels: &[Tensor]) -> String {
+fn describe(score: Score, labels: &[Vec<i64>]) -> String {
     let drop = if labels.is_empty() { String::new() } else { format!(", and top-1 drops by {:.1} points", score.drop) };
     format!("the worst output has an SQNR of {:.1} dB{drop}", score.sqnr())
 }

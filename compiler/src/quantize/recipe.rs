@@ -8,7 +8,7 @@ use qcc_ir::{Attr, Attributes};
 use toml::{Table, Value};
 
 use crate::error::{Error, InFile, Result, quoted};
-use crate::files::write_atomically;
+use crate::files::{read_text, write_atomically};
 
 const VERSION: i64 = 1;
 const SHAPE: &str =
@@ -16,7 +16,7 @@ const SHAPE: &str =
 
 /// Reads a recipe from a TOML file.
 pub fn read_recipe(path: impl AsRef<Path>) -> Result<Recipe> {
-    parse(&std::fs::read_to_string(&path).in_file(&path)?).in_file(path)
+    parse(&read_text(path.as_ref())?).in_file(path)
 }
 
 /// Writes a recipe as a TOML file.
@@ -30,10 +30,10 @@ fn normal(key: &str) -> String {
 }
 
 fn parse(text: &str) -> Result<Recipe> {
-    let table: Table = text
-        .trim_start_matches('\u{feff}')
-        .parse()
-        .map_err(|error: toml::de::Error| Error::options(error.to_string().trim_end()))?;
+    if text.trim().is_empty() {
+        return Err(Error::options("the file is empty").with_help(SHAPE));
+    }
+    let table: Table = text.parse().map_err(|error: toml::de::Error| Error::options(error.to_string().trim_end()))?;
     let (mut defaults, mut layers) = (Recipe::new(), Recipe::new());
     for (key, value) in &table {
         match (&*normal(key), value) {

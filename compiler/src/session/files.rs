@@ -55,6 +55,7 @@ impl Session {
         let is_new = !folder.exists();
         fs::create_dir_all(folder).in_file(folder)?;
         write_all_atomically(&files).inspect_err(|_| drop(is_new.then(|| fs::remove_dir(folder))))?;
+        self.tell_remarks(&compiled);
         Ok(files.into_iter().map(|(path, _)| path).collect())
     }
 }

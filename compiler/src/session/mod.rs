@@ -4,9 +4,10 @@ mod compile;
 mod fallback;
 mod files;
 mod runner;
+mod stepper;
 mod timing;
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use compile::Compiled;
@@ -17,6 +18,7 @@ use qcc_cpu::Isa;
 use qcc_ir::Tensor;
 use runner::Active;
 pub use runner::Runner;
+pub(crate) use stepper::Stepper;
 pub(crate) use timing::time_in_turns;
 pub use timing::{Latency, Step};
 
@@ -68,15 +70,9 @@ pub struct Session {
     isa: Isa,
     threads: usize,
     progress: Progress,
-    cache: Mutex<Cache>,
-    idle: Mutex<Vec<Active>>,
-}
-
-#[derive(Default)]
-struct Cache {
     /// The most recently used first.
-    programs: VecDeque<Arc<Compiled>>,
-    told: HashSet<String>,
+    programs: Mutex<VecDeque<Arc<Compiled>>>,
+    idle: Mutex<Vec<Active>>,
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -101,8 +97,8 @@ impl Session {
             backend,
             isa: compiler.isa(),
             threads: options.thread_count(),
-            progress: compiler.progress().clone(),
-            cache: Mutex::default(),
+            progress: compiler.progress().without_repeats(),
+            programs: Mutex::default(),
             idle: Mutex::default(),
         })
     }
@@ -206,20 +202,22 @@ impl Session {
 
     fn compiled(&self, inputs: &[Tensor], threads: usize) -> Result<Arc<Compiled>> {
         // Held while compiling, so that threads that want one program do not each make it.
-        let mut cache = locked(&self.cache);
-        let known = cache.programs.iter().position(|compiled| compiled.threads == threads && compiled.takes(inputs));
-        let compiled = match known.and_then(|place| cache.programs.remove(place)) {
+        let mut programs = locked(&self.programs);
+        let known = programs.iter().position(|compiled| compiled.threads == threads && compiled.takes(inputs));
+        let compiled = match known.and_then(|place| programs.remove(place)) {
             Some(compiled) => compiled,
             None => {
                 let compiled = Compiled::new(self.model.graph(), &self.backend, inputs, threads);
-                let compiled = compiled.map_err(|error| self.model.blame(error))?;
-                let news = compiled.program.remarks().into_iter().filter(|remark| cache.told.insert(remark.clone()));
-                news.for_each(|remark| self.progress.warn(remark));
-                Arc::new(compiled)
+                Arc::new(compiled.map_err(|error| self.model.blame(error))?)
             }
         };
-        cache.programs.truncate(CACHED_PROGRAMS - 1);
-        cache.programs.push_front(compiled.clone());
+        programs.truncate(CACHED_PROGRAMS - 1);
+        programs.push_front(compiled.clone());
         Ok(compiled)
+    }
+
+    /// For a program that has worked. Remarks on one that cannot run would only hide the reason.
+    fn tell_remarks(&self, compiled: &Compiled) {
+        compiled.program.remarks().into_iter().for_each(|remark| self.progress.warn(remark));
     }
 }

@@ -20,6 +20,7 @@ pub struct Runner<'a> {
 pub(super) struct Active {
     compiled: Arc<Compiled>,
     executor: Box<dyn Executor>,
+    has_run: bool,
 }
 
 impl<'a> Runner<'a> {
@@ -46,7 +47,7 @@ impl<'a> Runner<'a> {
         call: fn(&mut dyn Executor, &[Tensor]) -> Result<T, qcc_backend::Error>,
     ) -> Result<T> {
         let blame = |error| self.session.model.blame(error);
-        if let Some(active) = self.active.as_mut().filter(|active| active.compiled.takes(inputs)) {
+        if let Some(active) = self.active.as_mut().filter(|active| active.has_run && active.compiled.takes(inputs)) {
             return call(&mut *active.executor, inputs).map_err(blame);
         }
         let inputs = self.session.converted(inputs)?;
@@ -54,9 +55,14 @@ impl<'a> Runner<'a> {
             Some(active) => active,
             None => {
                 let compiled = self.session.compiled(&inputs, self.threads)?;
-                Active { executor: compiled.program.clone().executor().map_err(blame)?, compiled }
+                Active { executor: compiled.program.clone().executor().map_err(blame)?, compiled, has_run: false }
             }
         };
-        call(&mut *self.active.insert(active).executor, &inputs).map_err(blame)
+        let active = self.active.insert(active);
+        let result = call(&mut *active.executor, &inputs).map_err(blame)?;
+        if !std::mem::replace(&mut active.has_run, true) {
+            self.session.tell_remarks(&active.compiled);
+        }
+        Ok(result)
     }
 }

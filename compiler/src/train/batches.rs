@@ -58,7 +58,7 @@ impl<'a> Batches<'a> {
         if self.first.iter().any(|tensor| tensor.rank() == 0) {
             return Ok(false);
         }
-        let (mut batched, inputs) = (Graph::new(), self.inputs(&(0..self.size).collect::<Vec<_>>())?);
+        let (mut batched, inputs) = (Graph::new(), self.inputs(&self.first_indices())?);
         let values = self.names.iter().zip(&inputs).map(|(name, tensor)| batched.add_input(name, tensor.ty()));
         let values = values.collect::<Result<Vec<_>, _>>()?;
         let Ok(copied) = copy(&mut batched, model, &values, "", |_, _, _| Ok(None)) else { return Ok(false) };
@@ -82,6 +82,11 @@ impl<'a> Batches<'a> {
     /// The whole batches in an epoch. What is left over differs from one epoch to the next.
     pub fn count(&self) -> usize {
         self.samples.len() / self.size
+    }
+
+    /// One batch, for where any will do.
+    pub fn first_indices(&self) -> Vec<usize> {
+        (0..self.size).collect()
     }
 
     /// The order of the samples in one epoch.

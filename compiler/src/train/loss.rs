@@ -87,9 +87,13 @@ impl Classes {
         Ok((Self { shape, axis }, b.unary(UnaryKind::Neg, likelihood)?))
     }
 
-    /// The labels of these samples, as a 1 for the right class.
-    pub fn one_hot(&self, samples: &Samples, indices: &[usize]) -> Result<Tensor> {
-        let (classes, inner) = (self.shape[self.axis], self.shape[self.axis + 1..].iter().product::<usize>());
+    pub fn count(&self) -> usize {
+        self.shape[self.axis]
+    }
+
+    /// The labels of these samples plus `offset`, as a 1 for the right class.
+    pub fn one_hot(&self, samples: &Samples, indices: &[usize], offset: i64) -> Result<Tensor> {
+        let (classes, inner) = (self.count(), self.shape[self.axis + 1..].iter().product::<usize>());
         let mut scores = vec![0f32; self.shape.iter().product()];
         let per_sample = scores.len() / indices.len();
         for (scores, &index) in scores.chunks_mut(per_sample).zip(indices) {
@@ -103,12 +107,11 @@ impl Classes {
                     "it has {given} labels, but the model gives {needed} sets of {classes} scores"
                 )));
             }
-            for (at, &label) in labels.iter().enumerate() {
+            for (at, label) in labels.iter().map(|label| label + offset as f64).enumerate() {
                 if label.fract() != 0.0 || !(0.0..classes as f64).contains(&label) {
-                    return Err(refusal(format!(
-                        "its label {label} is not one of the model's classes, 0 to {}",
-                        classes - 1
-                    )));
+                    let cause = format!("its label {label} is not one of the model's classes, 0 to {}", classes - 1);
+                    let help = "number the classes from 0, or shift them with `--label-offset`";
+                    return Err(samples.blame(index, Error::data(cause).with_help(help)));
                 }
                 scores[(at / inner * classes + label as usize) * inner + at % inner] = 1.0;
             }

@@ -1,6 +1,6 @@
 //! The graph of one training step.
 //!
-//! Its inputs are the batch, the learning rate, the state, and the labels if the loss needs them. Its outputs are the
+//! Its inputs are the state, the batch, the learning rate, and the labels if the loss needs them. Its outputs are the
 //! loss and the next state. The state is every variable, then the optimizer's averages for each in turn.
 
 use qcc_ir::{Builder, Graph, Tensor};
@@ -35,8 +35,8 @@ pub(super) fn build(
             .map(|(tensor, n)| graph.add_input(&format!("training/{kind}{n}"), tensor.ty()))
             .collect()
     };
-    let (batch, rate, old) =
-        (inputs("input", batch)?, inputs("rate", &[Tensor::scalar(0f32)])?[0], inputs("state", state)?);
+    let (old, batch, rate) =
+        (inputs("state", state)?, inputs("input", batch)?, inputs("rate", &[Tensor::scalar(0f32)])?[0]);
     let mut next = old.clone();
     let (variables, moments) = next.split_at_mut(network.variables.len());
 

@@ -1,5 +1,6 @@
 //! The training loop.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use qcc_ir::{Graph, Tensor};
@@ -9,13 +10,16 @@ use super::batches::Batches;
 use super::checkpoint::Progress;
 use super::loss::Classes;
 use super::network::{FAKE_QUANT_MARK, Network};
-use super::options::{Ranges, Settings, TrainOptions};
+use super::options::{Ranges, TrainOptions};
 use super::{Epoch, optimizer, step};
 use crate::data::SampleHash;
 use crate::error::{Error, ErrorKind, Result, quoted};
+use crate::progress::Task;
 use crate::quantize::Job;
+use crate::session::Stepper;
 use crate::{Compiler, Model, Samples, Session};
 
+/// How often the state is fetched from the back end, checked and saved.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
 
 /// How many batches decide whether training has helped.
@@ -32,7 +36,7 @@ struct Trainer<'a> {
     progress: Progress,
     /// What a checkpoint of this run is known by.
     fingerprint: String,
-    compiled: Option<Step>,
+    compiled: Option<Rc<Step>>,
 }
 
 struct Step {
@@ -56,7 +60,7 @@ pub(super) fn train(
     let batches = Batches::new(compiler, &options.quantize.session, float, samples, settings.batch_size)?;
     let progress = Progress { step: 0, loss_sum: 0.0, state: step::starting_state(&network, settings) };
     let (steps, fingerprint) =
-        (settings.epochs.saturating_mul(batches.count()), fingerprint(settings, &batches, &progress.state)?);
+        (settings.epochs.saturating_mul(batches.count()), fingerprint(options, &batches, &progress.state)?);
     if settings.delay > 0 && settings.delay >= steps {
         return Err(Error::options(format!(
             "a delay of {} steps leaves none of the {steps} for fake-quant",
@@ -82,9 +86,13 @@ pub(super) fn train(
     Ok((trainer.network.frozen(&trainer.progress.state)?, trainer.fake_quant_share()?))
 }
 
-fn fingerprint(settings: &Settings, batches: &Batches<'_>, state: &[Tensor]) -> Result<String> {
+fn fingerprint(options: &TrainOptions, batches: &Batches<'_>, state: &[Tensor]) -> Result<String> {
     let (count, mut hash) = (batches.samples.len(), Sha256::new());
-    hash.update(format!("{settings:?} {count} {}", batches.size));
+    hash.update(format!("{:?} {count} {}", options.settings, batches.size));
+    // Checkpoints of version 1 that know no offset keep their hash.
+    if options.quantize.label_offset != 0 {
+        hash.update(options.quantize.label_offset.to_le_bytes());
+    }
     for index in (0..count).step_by(count.div_ceil(64)) {
         hash.update(SampleHash::of(&batches.samples.get(index)?).0.to_le_bytes());
     }
@@ -104,17 +112,9 @@ impl Trainer<'_> {
         if done == 0 {
             self.progress.loss_sum = 0.0;
         }
-        let (start, mut saved) = (Instant::now(), Instant::now());
-        for indices in order.chunks_exact(self.batches.size).skip(done) {
-            self.step(indices)?;
-            let going_on = task.advance();
-            let is_due =
-                going_on.is_err() || self.progress.step.is_multiple_of(count) || saved.elapsed() >= CHECKPOINT_INTERVAL;
-            if let Some(path) = self.options.checkpoint.as_ref().filter(|_| is_due) {
-                self.progress.save(path, &self.fingerprint)?;
-                saved = Instant::now();
-            }
-            going_on?;
+        let start = Instant::now();
+        while self.progress.step < (epoch + 1) * count {
+            self.stretch(&order, &task)?;
         }
         drop(task);
         let samples_per_second = ((count - done) * self.batches.size) as f64 / start.elapsed().as_secs_f64();
@@ -123,48 +123,86 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// The session and the inputs of the present step, for these samples.
-    fn prepare(&mut self, indices: &[usize]) -> Result<(&Session, Vec<Tensor>)> {
-        let (settings, mut inputs) = (&self.options.settings, self.batches.inputs(indices)?);
-        let quantizes = self.progress.step >= settings.delay;
+    /// Runs steps until the next checkpoint is due or fake-quant starts. Meanwhile, the back end holds the state.
+    fn stretch(&mut self, order: &[usize], task: &Task<'_>) -> Result<()> {
+        let (step, start) = (self.compile()?, Instant::now());
+        let mut stepper = Stepper::new(&step.session, std::mem::take(&mut self.progress.state));
+        let mut going_on = Ok(());
+        for indices in order.chunks_exact(self.batches.size).skip(self.progress.step % self.batches.count()) {
+            let loss = match stepper.step(&self.inputs(&step, indices)?) {
+                Ok(outputs) => outputs[0].to_f64()[0],
+                // A node may be the first to notice that a variable has broken.
+                Err(error) => return stepper.into_state().map_or(Ok(()), |state| self.check(&state)).and(Err(error)),
+            };
+            self.progress.step += 1;
+            if !loss.is_finite() {
+                return Err(self.diverged(format!("the loss is {loss}")));
+            }
+            self.progress.loss_sum += loss;
+            going_on = task.advance();
+            if going_on.is_err() || self.quantizes() != step.quantizes || start.elapsed() >= CHECKPOINT_INTERVAL {
+                break;
+            }
+        }
+        self.progress.state = stepper.into_state()?;
+        self.check(&self.progress.state)?;
+        self.options.checkpoint.iter().try_for_each(|path| self.progress.save(path, &self.fingerprint))?;
+        going_on
+    }
+
+    /// Fake-quant turns NaN into 0, so the loss alone could hide a broken weight.
+    fn check(&self, state: &[Tensor]) -> Result<()> {
+        let is_finite = |tensor: &Tensor| tensor.to_f32().iter().all(|x| x.is_finite());
+        match self.network.variables.iter().zip(state).find(|(_, tensor)| !is_finite(tensor)) {
+            Some((variable, _)) => Err(self.diverged(format!("{} is no longer finite", quoted(&variable.name)))),
+            None => Ok(()),
+        }
+    }
+
+    fn diverged(&self, cause: String) -> Error {
+        let message = format!("training stopped at step {} of {}: {cause}", self.progress.step, self.steps);
+        let help = "try a lower --learning-rate, and check that the float model gives finite outputs on this data";
+        Error::new(ErrorKind::Run, message).with_help(help)
+    }
+
+    fn quantizes(&self) -> bool {
+        self.progress.step >= self.options.settings.delay
+    }
+
+    /// What runs the present step.
+    fn compile(&mut self) -> Result<Rc<Step>> {
+        let quantizes = self.quantizes();
         let step = match self.compiled.take().filter(|step| step.quantizes == quantizes) {
             Some(step) => step,
             None => {
+                let (settings, batch) = (&self.options.settings, self.batches.inputs(&self.batches.first_indices())?);
                 let (graph, classes) =
-                    step::build(&self.network, self.teacher, settings, (&inputs, &self.progress.state), quantizes)?;
-                Step {
-                    quantizes,
-                    session: self.compiler.session(&Model::from(graph), &self.options.quantize.session)?,
-                    classes,
-                }
+                    step::build(&self.network, self.teacher, settings, (&batch, &self.progress.state), quantizes)?;
+                let (samples, offset) = (self.batches.samples, self.options.quantize.label_offset);
+                let doubt = classes.as_ref().and_then(|classes| samples.class_count_warning(classes.count(), offset));
+                doubt.iter().for_each(|warning| self.compiler.progress().warn(warning));
+                let session = self.compiler.session(&Model::from(graph), &self.options.quantize.session)?;
+                Rc::new(Step { quantizes, session, classes })
             }
         };
-        let step = self.compiled.insert(step);
-        inputs.push(Tensor::scalar(optimizer::rate(settings, self.progress.step, self.steps)));
-        inputs.extend(self.progress.state.iter().cloned());
-        inputs.extend(step.classes.as_ref().map(|classes| classes.one_hot(self.batches.samples, indices)).transpose()?);
-        Ok((&step.session, inputs))
+        Ok(self.compiled.insert(step).clone())
     }
 
-    fn step(&mut self, indices: &[usize]) -> Result<()> {
-        let (session, inputs) = self.prepare(indices)?;
-        let mut state = session.run(&inputs)?;
-        let loss = state.remove(0).to_f64()[0];
-        // Fake-quant turns NaN into 0, so the loss alone could hide a broken weight.
-        let is_finite = |tensor: &Tensor| tensor.to_f32().iter().fold(true, |all, x| all & x.is_finite());
-        let broken = self.network.variables.iter().zip(&state).find(|(_, tensor)| !is_finite(tensor));
-        let cause = match broken {
-            _ if !loss.is_finite() => format!("the loss is {loss}"),
-            Some((variable, _)) => format!("{} is no longer finite", quoted(&variable.name)),
-            None => {
-                self.progress =
-                    Progress { step: self.progress.step + 1, loss_sum: self.progress.loss_sum + loss, state };
-                return Ok(());
-            }
-        };
-        let message = format!("training stopped at step {} of {}: {cause}", self.progress.step + 1, self.steps);
-        let help = "try a lower --learning-rate, and check that the float model gives finite outputs on this data";
-        Err(Error::new(ErrorKind::Run, message).with_help(help))
+    /// The present step's inputs after the state, for these samples.
+    fn inputs(&self, step: &Step, indices: &[usize]) -> Result<Vec<Tensor>> {
+        let mut inputs = self.batches.inputs(indices)?;
+        inputs.push(Tensor::scalar(optimizer::rate(&self.options.settings, self.progress.step, self.steps)));
+        if let Some(classes) = &step.classes {
+            inputs.push(classes.one_hot(self.batches.samples, indices, self.options.quantize.label_offset)?);
+        }
+        Ok(inputs)
+    }
+
+    /// The present step and all its inputs, for a run whose next state is dropped.
+    fn trial(&mut self, indices: &[usize]) -> Result<(Rc<Step>, Vec<Tensor>)> {
+        let step = self.compile()?;
+        let inputs = [self.progress.state.clone(), self.inputs(&step, indices)?].concat();
+        Ok((step, inputs))
     }
 
     /// The mean loss of the present state on a few batches.
@@ -172,8 +210,8 @@ impl Trainer<'_> {
         let (order, mut sum) = (self.batches.order(self.options.settings.seed, 0), 0.0);
         let count = CHECKED_BATCHES.min(self.batches.count());
         for indices in order.chunks_exact(self.batches.size).take(count) {
-            let (session, inputs) = self.prepare(indices)?;
-            sum += session.run(&inputs)?[0].to_f64()[0];
+            let (step, inputs) = self.trial(indices)?;
+            sum += step.session.run(&inputs)?[0].to_f64()[0];
         }
         Ok(sum / count as f64)
     }
@@ -203,8 +241,8 @@ impl Trainer<'_> {
         if self.compiled.is_none() {
             return Ok(None);
         }
-        let (session, inputs) = self.prepare(&(0..self.batches.size).collect::<Vec<_>>())?;
-        let rows = session.profile(&inputs, Duration::ZERO)?;
+        let (step, inputs) = self.trial(&self.batches.first_indices())?;
+        let rows = step.session.profile(&inputs, Duration::ZERO)?;
         let time = |mark: &str| rows.iter().filter(|row| row.node.contains(mark)).map(|row| row.ms).sum::<f64>();
         Ok(Some(time(FAKE_QUANT_MARK) / time("")).filter(|share| share.is_finite()))
     }

@@ -70,7 +70,11 @@ impl Multiplier {
             }
             Rounding::Shift => {
                 let (fraction, exponent) = libm::frexp(factor);
-                ensure!(fraction == 0.5, "shift-only rounding needs power-of-two scales, but their ratio is {factor}");
+                ensure!(
+                    fraction == 0.5,
+                    "shift-only rounding needs power-of-two scales, but their ratio is {factor}; \
+                     `qcc quantize --rounding shift` chooses such scales"
+                );
                 Ok(Self::Shift { shift: (exponent - 1).clamp(-62, 31), divisor: count as u32 })
             }
         }

@@ -87,3 +87,23 @@ fn labels_come_from_subfolders_or_a_table() {
     scratch.write("pictures/Labels.CSV", "file,label\na.png,0\nb.png,1\nc.png,N/A\n");
     scratch.refuses(eval, &["Labels.CSV", "line 4", "`N/A`"]);
 }
+
+#[test]
+fn a_table_that_may_not_mean_what_it_says_draws_a_warning() {
+    let scratch = Scratch::new();
+    scratch.write("model.qir", identity("f32[1,3,1,1]"));
+    for name in ["a", "b", "c"] {
+        scratch.write(&format!("pictures/{name}.png"), encoded(plain([9; 3]), ImageFormat::Png));
+    }
+    let warnings = |table: &str, flags: &str| {
+        scratch.write("pictures/labels.csv", table);
+        scratch.expect(0, &format!("eval model.qir --data pictures --layout nchw --scale 1 --seconds 0 {flags}")).1
+    };
+    let two_classes = "file,label\na,green\nb,red\nc,red\n";
+    assert_mentions(&warnings(two_classes, ""), &["names 2 classes and the model has 3", "--classes"]);
+    assert_eq!(warnings(two_classes, "--label-offset 1"), "");
+    assert_eq!(warnings("file,label\na,green\nb,red\nc,blue\n", ""), "");
+    for table in ["file,label\n", "file,label\na,\nb,\nc,\n"] {
+        assert_mentions(&warnings(table, ""), &["labels.csv gives no file a label"]);
+    }
+}

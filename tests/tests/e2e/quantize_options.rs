@@ -99,11 +99,14 @@ fn a_wrong_recipe_is_refused_with_the_cause() {
         ("[[layer]]\nweight_bits = 4", "it has no `name`"),
         ("[[layer]]\nname = \"hidden\"\nweight_bits = 9", "not 9"),
         ("version = 2", "upgrade qcc"),
+        ("\n", "the file is empty"),
     ];
     for (recipe, phrase) in cases {
         scratch.write("recipe.toml", recipe);
         scratch.refuses("quantize float.qir --calib all.npz --recipe recipe.toml -o out.qir", &[phrase]);
     }
+    scratch.write("recipe.toml", "\u{feff}version = 1".encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    scratch.refuses("quantize float.qir --recipe recipe.toml -o out.qir", &["recipe.toml", "save it again"]);
 }
 
 #[test]
@@ -165,9 +168,33 @@ fn a_quality_target_raises_only_what_it_must() {
 #[test]
 fn a_limit_on_the_drop_in_accuracy_is_met_on_labelled_samples() {
     let scratch = Scratch::with_demo();
-    let said = scratch.qcc("quantize fashion.onnx --calib test.npz --limit 48 --weight-bits 2 --without compensate --max-drop 0 -o out.qir");
+    let command = "quantize fashion.onnx --limit 48 --weight-bits 2 --without compensate --max-drop 0";
+    let said = scratch.qcc(&format!("{command} --calib test.npz -o out.qir"));
     assert_mentions(&said, &["on 12 samples set aside"]);
-    assert_mentions(&std::fs::read_to_string(scratch.path("out.recipe.toml")).unwrap(), &["weight_bits = 8"]);
+    let recipe = |name: &str| std::fs::read_to_string(scratch.path(name)).unwrap();
+    assert_mentions(&recipe("out.recipe.toml"), &["weight_bits = 8"]);
+
+    let shifted = Tensor::vector(scratch.array("test.npz", "labels").to_i64().iter().map(|label| label + 1).collect());
+    scratch.save_arrays("shifted.npz", [("image", scratch.array("test.npz", "image")), ("labels", shifted)]);
+    scratch.qcc(&format!("{command} --calib shifted.npz --label-offset -1 -o shifted.qir"));
+    assert_eq!(recipe("shifted.recipe.toml"), recipe("out.recipe.toml"));
+}
+
+#[test]
+fn the_trials_for_a_quality_target_give_each_warning_once() {
+    let command = "quantize float.qir --calib all.npz --weight-bits 3 --rounding fixed-point --min-sqnr 28 -o out.qir";
+    let (_, said) = two_layers().expect(0, command);
+    assert_mentions(&said, &["no CPU kernel"]);
+    assert_eq!(said.lines().collect::<std::collections::HashSet<_>>().len(), said.lines().count(), "{said}");
+}
+
+#[test]
+fn scales_that_a_shift_cannot_apply_are_refused_with_no_word_of_kernels() {
+    let scratch = two_layers();
+    scratch.qcc("quantize float.qir --calib all.npz -o out.qir");
+    let (_, said) = scratch.expect(1, "run out.qir --rounding shift --data all.npz -o y.npz");
+    assert_mentions(&said, &["out.qir", "power-of-two scales", "qcc quantize --rounding shift"]);
+    assert!(!said.contains("warning"), "{said}");
 }
 
 #[test]

@@ -76,6 +76,20 @@ fn labels_teach_what_the_float_model_does_not_know() {
 }
 
 #[test]
+fn shifted_labels_train_and_score_as_plain_ones_do() {
+    let scratch = classifier();
+    let shifted = scratch.array("data.npz", "labels").to_i64().iter().map(|label| label + 7).collect();
+    scratch.save_arrays("shifted.npz", [("x", scratch.array("data.npz", "x")), ("labels", Tensor::vector(shifted))]);
+    let train = |flags: &str| format!("train float.qir --loss labels --epochs 2 --lr 1 {flags} -o out.qir");
+    scratch.refuses(&train("--data shifted.npz"), &["shifted.npz", "--label-offset"]);
+    let [plain, shifted] = ["--data data.npz", "--data shifted.npz --label-offset -7"].map(|flags| {
+        let output = scratch.qcc(&train(flags));
+        (losses(&output), output.lines().find(|line| line.contains("top-1")).unwrap().to_owned())
+    });
+    assert_eq!(plain, shifted);
+}
+
+#[test]
 fn training_that_does_harm_is_undone() {
     let scratch = classifier();
     scratch.qcc(&format!("{TRAIN} --epochs 0 -o start.qir"));
@@ -175,7 +189,7 @@ fn cuda_trains_as_the_cpu_does() {
     scratch.write("float.qir", model);
     scratch.save_arrays("data.npz", [("x", seeded(&[4, 4, 4, 2]))]);
     let [cpu, cuda] = ["cpu", "cuda-emulated"].map(|backend| {
-        let flags = "--epochs 3 --weight-bits 3 --lr 0.1 --without equalize,compensate";
+        let flags = "--epochs 3 --batch-size 2 --weight-bits 3 --lr 0.1 --without equalize,compensate";
         let (output, warnings) = scratch.expect(0, &format!("{TRAIN} {flags} --backend {backend} -o out.qir"));
         assert!(!warnings.contains("CPU"), "{warnings}");
         losses(&output)
