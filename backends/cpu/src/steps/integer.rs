@@ -1,8 +1,8 @@
-//! Integer convolutions and matrix products, with any residual add fused.
+//! Integer convolutions and matrix products, with any residual add or rounded leaky relu fused.
 
 use qcc_backend::ResidualAdd;
 use qcc_ir::arithmetic::{Adder, Store};
-use qcc_ir::ops::{Binary, Conv, MatMul};
+use qcc_ir::ops::{Binary, Conv, MatMul, Quantize, Unary, UnaryKind};
 use qcc_ir::{Clamp, ElemType, NodeId, Tensor, Value};
 use qcc_kernels::int::{self, Codes, Filter, Product, Requantizer, SizeClass};
 use qcc_kernels::{Encoder, Scaling, Window};
@@ -20,35 +20,55 @@ struct Layer {
     addend: Option<Value>,
 }
 
+/// What a layer's store does after the layer's own work.
+enum Fused {
+    Nothing,
+    /// The add, and its other operand.
+    Add(NodeId, Value),
+    /// The slope of a leaky relu, and how its result is quantized.
+    Leak(f32, Encoder),
+}
+
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    if cx.graph[id].is::<Quantize>() {
+        return leaky_layer(cx, id);
+    }
     if !cx.graph[id].is::<Binary>() {
-        return layer(cx, id, None);
+        return layer(cx, id, Fused::Nothing);
     }
     // The later product takes the add, so that no result has to wait in memory for longer than it did.
     let mut candidates: Vec<_> = ResidualAdd::candidates(cx.graph, id).collect();
     candidates.sort_by_key(|fused| std::cmp::Reverse(cx.position(fused.product)));
-    candidates.into_iter().find_map(|fused| layer(cx, fused.product, Some((id, fused.addend))))
+    candidates.into_iter().find_map(|fused| layer(cx, fused.product, Fused::Add(id, fused.addend)))
 }
 
-fn layer(cx: &Context<'_>, id: NodeId, add: Option<(NodeId, Value)>) -> Option<Planned> {
+/// Training tools treat a layer and its leaky relu as one, so their files have floats between the two.
+fn leaky_layer(cx: &Context<'_>, quantize: NodeId) -> Option<Planned> {
+    let only_source = |id: NodeId| cx.graph[id].operand(0).filter(|&x| cx.graph.only_use(x).is_some()).map(Value::node);
+    let (relu, elem) = (only_source(quantize)?, &cx.graph[quantize].ty().elem);
+    let slope = cx.graph[relu].op_as::<Unary>().filter(|op| op.kind == UnaryKind::LeakyRelu)?.alpha;
+    let codes = numbers::encoder(elem, Scaling::Over(elem.grid()?.scale()), Clamp::NONE)?;
+    layer(cx, only_source(relu)?, Fused::Leak(slope, codes))
+}
+
+fn layer(cx: &Context<'_>, id: NodeId, fused: Fused) -> Option<Planned> {
     let node = &cx.graph[id];
     let clamp = node.op_as::<Conv>().map(|op| op.clamp).or(node.op_as::<MatMul>().map(|op| op.clamp))?;
     if !cx.has_no_empty_tensor(id) {
         return None;
     }
-    let mut requantizer = requantizer(cx, id, clamp)?;
-    if let Some((add, addend)) = add {
-        requantizer = with_add(cx, requantizer, id.value(), add, addend)?;
-    }
-    let (data, weights, bias) = (node.operand(0)?, node.operand(1)?, node.operand(2));
-    let layer = Layer { data, weights, bias, requantizer, addend: add.map(|(_, addend)| addend) };
+    let own = requantizer(cx, id, clamp)?;
+    let (requantizer, addend, note) = match fused {
+        Fused::Nothing => (own, None, ""),
+        Fused::Add(add, addend) => (with_add(cx, own, id.value(), add, addend)?, Some(addend), " + add"),
+        Fused::Leak(slope, codes) => (own.then_leak(slope, codes)?, None, " + leaky relu"),
+    };
+    let layer = Layer { data: node.operand(0)?, weights: node.operand(1)?, bias: node.operand(2), requantizer, addend };
     let mut planned = match node.op_as::<MatMul>() {
         Some(op) => layer.matmul(cx, id, op)?,
         None => layer.conv(cx, node.op_as()?)?,
     };
-    if add.is_some() {
-        planned.kernel += " + add";
-    }
+    planned.kernel += note;
     Some(planned.shown_as(id))
 }
 

@@ -3,7 +3,7 @@ use qcc_backend::{Backend, CompileOptions};
 use qcc_cpu::{Cpu, Isa};
 use qcc_ir::arithmetic::Rounding;
 use qcc_ir::ops::*;
-use qcc_ir::{DType, ElemType, Granularity, Graph, Grid, Operator, Storage, Tensor, Value};
+use qcc_ir::{Clamp, DType, ElemType, Granularity, Graph, Grid, Operator, Storage, Tensor, Value};
 
 use crate::harness::{check, clamp, grid, input, window};
 
@@ -45,13 +45,20 @@ fn check_layer(rng: &mut Rng, mut graph: Graph, op: impl Operator, operands: [Va
         let bias: Vec<_> = (0..channels).map(|_| rng.i64(-9000..9000)).collect();
         operands.push(graph.add_constant("bias", Tensor::from_i64(DType::I32, &[channels], &bias).unwrap()));
     }
-    let elem = if rng.u8(..8) == 0 { ElemType::F32 } else { result(rng) };
+    let elem = if rng.u8(..5) == 0 { ElemType::F32 } else { result(rng) };
+    let is_unclamped = op.fused_clamp().is_none_or(Clamp::is_none);
     let mut y = graph.add_as("layer", op, &operands, elem.clone()).unwrap();
     if rounding == Rounding::Float && elem != ElemType::F32 && rng.bool() {
         let shape = graph.ty(y).fixed_shape().unwrap();
         let mut operands = [y, input(&mut graph, &result(rng), &shape)];
         rng.shuffle(&mut operands);
         y = graph.add_as("sum", Binary::ADD.with_clamp(clamp(rng)), &operands, result(rng)).unwrap();
+    }
+    if rounding == Rounding::Float && elem == ElemType::F32 && is_unclamped && rng.u8(..4) > 0 {
+        let mut relu = Unary::new(UnaryKind::LeakyRelu);
+        relu.alpha = rng.choice([0.1, 0.125, -0.5, 1.5]).unwrap();
+        y = graph.add("leaky", relu, &[y]).unwrap();
+        y = graph.add_as("rounded", Quantize, &[y], result(rng)).unwrap();
     }
     graph.add_output("y", y);
     assert_eq!(check(&graph).len(), 1);

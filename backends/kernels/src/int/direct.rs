@@ -18,6 +18,8 @@ const BLOCK_COLUMNS: usize = 64;
 const WHOLE_ROW: usize = 160;
 /// The sums of a block fill half of a small first-level cache.
 const BLOCK_SUMS: usize = 4096;
+/// Groups with up to this many inputs and outputs share blocks.
+const NARROW_GROUP: usize = 32;
 
 pub(super) struct Direct {
     panels: Panels,
@@ -25,12 +27,15 @@ pub(super) struct Direct {
     blocks: Vec<Columns>,
     /// The most sums in a row of any block.
     block_width: usize,
+    /// The outputs of a group, if each block has several whole groups.
+    narrow_group: Option<usize>,
     row_nanos: f32,
     wide: Option<Wide>,
 }
 
-/// Neighbouring output channels of one group.
+/// Neighbouring output channels of one group, or of several narrow ones.
 struct Columns {
+    /// The first group.
     group: usize,
     outputs: Range<usize>,
     panels: Range<usize>,
@@ -74,14 +79,23 @@ impl Direct {
                 blocks.push(Columns { group, outputs, panels: first_panel..panels.len() });
             }
         }
-        Some(Self {
-            panels,
-            gather,
-            blocks,
-            block_width: block_columns.next_multiple_of(kernel.lanes),
-            row_nanos,
-            wide,
-        })
+        let is_narrow = group_outputs.max(filter.inputs / filter.groups) <= NARROW_GROUP;
+        let narrow_group = (filter.groups > 1 && is_narrow && wide.is_none()).then_some(group_outputs);
+        let mut block_width = block_columns.next_multiple_of(kernel.lanes);
+        if narrow_group.is_some() {
+            let join = |groups: &[Columns]| {
+                let (first, last) = (&groups[0], &groups[groups.len() - 1]);
+                Columns {
+                    group: first.group,
+                    outputs: first.outputs.start..last.outputs.end,
+                    panels: first.panels.start..last.panels.end,
+                }
+            };
+            blocks = blocks.chunks(BLOCK_COLUMNS / group_outputs).map(join).collect();
+            // The last group's vectors run past its columns.
+            block_width = BLOCK_COLUMNS + kernel.lanes;
+        }
+        Some(Self { panels, gather, blocks, block_width, narrow_group, row_nanos, wide })
     }
 
     pub fn name(&self) -> String {
@@ -96,7 +110,12 @@ impl Direct {
         pool.run(split.tasks(), &|task, scratch| {
             let (rows, blocks) = split.task(task);
             // SAFETY: no two tasks share a row's block.
-            unsafe { self.work(window, x, rows, &self.blocks[blocks], &sink, scratch) }
+            unsafe {
+                match self.narrow_group {
+                    None => self.work(window, x, rows, &self.blocks[blocks], &sink, scratch),
+                    Some(_) => self.work_on_groups(window, x, rows, &self.blocks[blocks], &sink, scratch),
+                }
+            }
         });
     }
 
@@ -148,6 +167,47 @@ impl Direct {
                     // SAFETY: the caller owns this block.
                     unsafe { sink.write(place, sums) };
                 }
+            }
+        }
+    }
+
+    /// [`Self::work`] for narrow groups, which share a list of taps and a store.
+    ///
+    /// # Safety
+    /// As for [`Self::work`].
+    unsafe fn work_on_groups(
+        &self,
+        window: &Window,
+        x: &[u8],
+        rows: Range<usize>,
+        blocks: &[Columns],
+        sink: &Sink<'_>,
+        scratch: &mut Scratch,
+    ) {
+        let (kernel, stride, columns) =
+            (self.panels.kernel(), self.block_width, self.narrow_group.expect("narrow groups"));
+        let most = ((12 << 10) / self.gather.stride(window)).clamp(1, 32).next_multiple_of(kernel.rows);
+        let (buffer_len, sums_len, panels) =
+            (self.gather.buffer_len(window, most), (most + 1) * stride, columns.div_ceil(kernel.width()));
+        let mut carver = scratch.carve(
+            Scratch::bytes_for::<u8>(buffer_len)
+                + Scratch::bytes_for::<i32>(most + 3)
+                + Scratch::bytes_for::<i32>(sums_len)
+                + self.gather.taps_bytes(window, most),
+        );
+        let (buffer, terms, sums) = (carver.take(buffer_len), carver.take(most + 3), carver.take::<i32>(sums_len));
+        let mut taps = self.gather.taps(window, x, most, &mut carver);
+        for rows in pieces(rows, kernel.rows, most) {
+            taps.find(window, rows.clone());
+            for block in blocks {
+                // From left to right, so that each group writes over the padding of the one before.
+                for (index, panels) in runs(block.panels.clone(), panels).enumerate() {
+                    self.gather.listed_rows(window, &taps, block.group + index, buffer);
+                    let x = self.panels.row_terms(buffer, self.gather.stride(window), rows.len(), terms);
+                    self.panels.multiply(panels, &x, &mut sums[index * columns..], stride);
+                }
+                // SAFETY: the caller owns this block.
+                unsafe { sink.write(Block { rows: rows.clone(), columns: block.outputs.clone(), stride }, sums) };
             }
         }
     }

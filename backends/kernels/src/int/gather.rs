@@ -4,13 +4,18 @@
 //! it has, which is what makes a first layer fast.
 #![allow(unsafe_code)]
 
+mod taps;
+
 use std::ops::{BitXor, Range};
 
 use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
 
+pub(super) use taps::Taps;
+
 use super::dot::Form;
 use super::lanes::Integers;
 use super::{Codes, Filter};
+use crate::pool::Carver;
 use crate::simd::dispatch;
 use crate::{Isa, Window};
 
@@ -80,21 +85,36 @@ impl Gather {
         if self.is_free(window) {
             return &x[pixels.start * self.depth..];
         }
-        dispatch!(self.isa, gather(self, window, x, pixels, group, &mut *buffer));
+        dispatch!(self.isa, gather(self, window, Source::Pixels(x, pixels), group, &mut *buffer));
         buffer
+    }
+
+    /// The scratch that [`Self::taps`] takes.
+    pub fn taps_bytes(&self, window: &Window, rows: usize) -> usize {
+        Taps::bytes_for(window, self.channels, rows)
+    }
+
+    /// A list with room for `rows` windows on `x`.
+    pub fn taps<'a>(&self, window: &Window, x: &'a [u8], rows: usize, room: &mut Carver<'a>) -> Taps<'a> {
+        let code = self.zero as u16 ^ self.flip;
+        let zero = if self.code_size == 1 { &[code as u8][..] } else { &code.to_ne_bytes() };
+        Taps::new(window, x, self.channels, zero, rows, room)
+    }
+
+    /// Like [`Self::rows`], for the windows that are listed in `taps`.
+    pub fn listed_rows(&self, window: &Window, taps: &Taps<'_>, group: usize, buffer: &mut [u8]) {
+        dispatch!(self.isa, gather(self, window, Source::Listed(taps), group, buffer));
     }
 }
 
+enum Source<'a> {
+    Pixels(&'a [u8], Range<usize>),
+    Listed(&'a Taps<'a>),
+}
+
 #[inline(always)]
-fn gather<S: Integers>(
-    s: S,
-    gather: &Gather,
-    window: &Window,
-    x: &[u8],
-    pixels: Range<usize>,
-    group: usize,
-    out: &mut [u8],
-) {
+fn gather<S: Integers>(s: S, gather: &Gather, window: &Window, source: Source<'_>, group: usize, out: &mut [u8]) {
+    let (Source::Pixels(x, _) | Source::Listed(&Taps { head: x, .. })) = source;
     let (flip, zero, stride) = (gather.flip, gather.zero, gather.stride(window) / gather.form.size());
     // Stores that are not aligned cost more the wider they are.
     let taps_in_a_copy = if gather.taps_adjoin(window) { window.kernel[1] } else { 1 };
@@ -103,7 +123,11 @@ fn gather<S: Integers>(
     macro_rules! copy {
         ($flip:expr, $zero:expr, $widen:expr) => {{
             let (x, out) = (cast_slice(x), cast_slice_mut(out));
-            Copier { x, out, stride, flip: $flip, zero: $zero, widen: $widen }.gather(gather, window, pixels, group)
+            let mut copier = Copier { x, out, stride, flip: $flip, zero: $zero, widen: $widen };
+            match source {
+                Source::Pixels(_, pixels) => copier.gather(gather, window, pixels, group),
+                Source::Listed(taps) => copier.gather_listed(gather, window, taps, group),
+            }
         }};
     }
     let with_mirror = |byte: u8| u16::from_ne_bytes([byte, !byte]);
@@ -159,6 +183,39 @@ impl<A: Pod, B: Pod + BitXor<Output = B>, F: Copy + Fn([A; N]) -> [B; N], const 
                 (left, row) = (left + count, row + count);
             }
             (line, left) = (line + 1, 0);
+        }
+    }
+
+    #[inline(always)]
+    fn gather_listed(&mut self, gather: &Gather, window: &Window, taps: &Taps<'_>, group: usize) {
+        let (len, how, first) = (gather.group_channels, (self.widen, self.flip), group * gather.group_channels);
+        let (rows, filled) = (taps.places().len() / window.taps(), window.taps() * len);
+        assert!(
+            first + len <= gather.channels
+                && N <= SLACK
+                && rows * self.stride <= self.out.len()
+                && filled + N <= self.stride
+        );
+        let rest = cast_slice::<u8, A>(taps.rest).as_ptr().wrapping_sub(taps.head_len);
+        let ([head, rest], out) = ([self.x.as_ptr(), rest].map(|base| base.wrapping_add(first)), self.out.as_mut_ptr());
+        for (row, places) in taps.places().chunks_exact(window.taps()).enumerate() {
+            // SAFETY: a pixel and the slack can be read at each place, and the assertion covers the rows.
+            unsafe {
+                let mut to = out.add(row * self.stride);
+                for &place in places {
+                    let from = std::hint::select_unpredictable(place < taps.head_len, head, rest).wrapping_add(place);
+                    Self::copy_vector(from, to, how);
+                    let mut at = N;
+                    while at < len {
+                        Self::copy_vector(from.add(at), to.add(at), how);
+                        at += N;
+                    }
+                    to = to.add(len);
+                }
+            }
+        }
+        if gather.form == Form::Words {
+            self.fill(filled..gather.depth, rows);
         }
     }
 

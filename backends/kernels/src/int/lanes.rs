@@ -15,6 +15,8 @@ pub(super) trait Integers: Simd {
     fn widen<const SIGNED: bool>(self, bytes: [u8; 16]) -> Self::Words;
     /// Each byte, in both halves of a word.
     fn repeat_bytes(self, bytes: [u8; 16]) -> Self::Words;
+    /// Each byte of `first` and its like in `second`, as two words whose `flips` are flipped.
+    fn pair_bytes(self, first: [u8; 32], second: [u8; 32], flips: Self::Words) -> [Self::Words; 4];
     fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn sub_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn shl_words<const BITS: i32>(self, a: Self::Words) -> Self::Words;
@@ -47,6 +49,8 @@ impl Integers for Portable {
         widen<SIGNED: bool>(bytes: [u8; 16]) -> Self::Words =
             from_fn(|lane| if SIGNED { (bytes[lane] as i8).into() } else { bytes[lane].into() });
         repeat_bytes(bytes: [u8; 16]) -> Self::Words = from_fn(|lane| i16::from_ne_bytes([bytes[lane]; 2]));
+        pair_bytes(first: [u8; 32], second: [u8; 32], flips: Self::Words) -> [Self::Words; 4] =
+            from_fn(|part| from_fn(|lane| i16::from([first, second][lane % 2][8 * part + lane / 2]) ^ flips[lane]));
         add_words(a: Self::Words, b: Self::Words) -> Self::Words = from_fn(|lane| a[lane].wrapping_add(b[lane]));
         sub_words(a: Self::Words, b: Self::Words) -> Self::Words = from_fn(|lane| a[lane].wrapping_sub(b[lane]));
         shl_words<BITS: i32>(a: Self::Words) -> Self::Words = from_fn(|lane| a[lane] << BITS);
@@ -90,6 +94,15 @@ mod avx2 {
                 proven!(if SIGNED { _mm256_cvtepi8_epi16(cast(bytes)) } else { _mm256_cvtepu8_epi16(cast(bytes)) });
             repeat_bytes(bytes: [u8; 16]) -> __m256i =
                 proven!(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(bytes)), cast(EACH_TWICE)));
+            pair_bytes(first: [u8; 32], second: [u8; 32], flips: __m256i) -> [__m256i; 4] = proven!({
+                let ([a, b], [c, d]): ([__m128i; 2], [__m128i; 2]) = (cast(first), cast(second));
+                [
+                    _mm256_xor_si256(_mm256_cvtepu8_epi16(_mm_unpacklo_epi8(a, c)), flips),
+                    _mm256_xor_si256(_mm256_cvtepu8_epi16(_mm_unpackhi_epi8(a, c)), flips),
+                    _mm256_xor_si256(_mm256_cvtepu8_epi16(_mm_unpacklo_epi8(b, d)), flips),
+                    _mm256_xor_si256(_mm256_cvtepu8_epi16(_mm_unpackhi_epi8(b, d)), flips),
+                ]
+            });
             add_words(a: __m256i, b: __m256i) -> __m256i = proven!(_mm256_add_epi16(a, b));
             sub_words(a: __m256i, b: __m256i) -> __m256i = proven!(_mm256_sub_epi16(a, b));
             shl_words<BITS: i32>(a: __m256i) -> __m256i = proven!(_mm256_slli_epi16::<BITS>(a));

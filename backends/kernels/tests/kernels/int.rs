@@ -272,6 +272,16 @@ fn convolutions_are_exact() {
 }
 
 #[test]
+fn convolutions_in_many_narrow_groups_are_exact() {
+    check_all(80, |rng| {
+        let (window, groups) = (any_window(rng, 9), rng.usize(2..24));
+        let [inputs, outputs] = [[2, 4, 8, 16, 24, 32], [1, 4, 8, 12, 16, 32]].map(|widths| widths[rng.usize(..6)]);
+        let storage = ALL[rng.usize(..6) % 4];
+        Case::new(rng, window, [groups * inputs, groups * outputs, groups], storage)
+    });
+}
+
+#[test]
 fn winograd_is_exact() {
     let names = check_all(50, |rng| {
         let window = window(rng, [3, 3], [1, 1], [1, 1], 22);
@@ -286,12 +296,16 @@ fn winograd_is_exact() {
 fn depthwise_convolutions_are_exact() {
     let names = check_all(400, |rng| {
         let stride = rng.usize(1..=2);
-        let window = if rng.bool() { any_window(rng, 16) } else { window(rng, [3, 3], [stride; 2], [1, 1], 20) };
-        let (inputs, storage) = (rng.usize(2..42), ALL[rng.usize(..10).saturating_sub(2) % 6 % 4]);
+        let window = match rng.u8(..9) {
+            0 => window(rng, [1, 1], [1, 1], [1, 1], 12),
+            1..5 => any_window(rng, 16),
+            _ => window(rng, [3, 3], [stride; 2], [1, 1], 20),
+        };
+        let (inputs, storage) = (rng.usize(2..72), ALL[rng.usize(..10).saturating_sub(2) % 6 % 4]);
         let outputs = inputs * [1, 1, 1, 1, 2, 3][rng.usize(..6)];
         Case::new(rng, window, [inputs, outputs, inputs], storage)
     });
-    assert_ran_on_avx2(&names, &["depthwise 3x3, avx2", "depthwise, avx2"]);
+    assert_ran_on_avx2(&names, &["depthwise 1x1, avx2", "depthwise 3x3, avx2", "depthwise, avx2"]);
 }
 
 #[test]
@@ -322,7 +336,7 @@ fn weights_at_the_ends_of_their_range_are_exact_among_small_ones() {
     for (seed, ends) in [[-128, -128], [-128, 127], [128, -129], [255, -255]].into_iter().enumerate() {
         let mut rng = Rng::with_seed(seed as u64);
         let mut case = Case::new(&mut rng, matrix_rows(21), [72, 200, 1], BYTES[seed % 2]);
-        let rarity = if ends[0] == -128 { 10 } else { 300 };
+        let rarity = if ends[0] == -128 { 30 } else { 300 };
         case.weights.fill_with(|| if rng.u16(..rarity) == 0 { ends[rng.usize(..2)] } else { rng.i16(-50..=50) });
         let names = case.check(&mut rng, &mut pools);
         assert!(names.iter().all(|name| !name.starts_with("avx2") || name.contains("shuffled")), "{names:?}");

@@ -17,17 +17,27 @@ pub(super) struct ByteRange {
 
 impl ByteRange {
     /// `None` unless the result is bytes, and no float that is converted can overflow an `i32`.
-    pub(super) fn new(isa: Isa, multipliers: &[f32], result: &Encoder, residual: Option<&Residual>) -> Option<Self> {
+    pub(super) fn new(
+        isa: Isa,
+        multipliers: &[f32],
+        result: &Encoder,
+        residual: Option<&Residual>,
+        leak: Option<f32>,
+    ) -> Option<Self> {
+        let gain = match (result.scaling, leak) {
+            (Scaling::Times(1.0), None) => 1.0,
+            (Scaling::Over(step), Some(slope)) if slope.abs() <= 1.0 => 2.0 / step,
+            _ => return None,
+        };
         let converts = match residual {
-            None => multipliers.iter().all(|multiplier| multiplier.abs() < 1.0),
+            None => multipliers.iter().all(|multiplier| (multiplier * gain).abs() < 1.0),
             Some(Residual { multiplier, other, .. }) => {
                 let moderate = [multiplier, &other.scale].iter().all(|factor| factor.abs() < 1024.0);
                 moderate && other.storage.size() == 1 && multipliers.iter().all(|multiplier| multiplier.is_finite())
             }
         };
         let [low, high] = result.clamp.map(|bound| bound.round_ties_even() as i32);
-        let bytes = result.storage.size() == 1 && result.scaling == Scaling::Times(1.0);
-        if !(isa.has_avx2() && converts && bytes) {
+        if !(isa.has_avx2() && converts && result.storage.size() == 1) {
             return None;
         }
         let span = u8::try_from(high.checked_sub(low)?).ok()?;
@@ -45,6 +55,9 @@ impl ByteRange {
     pub(super) fn write(self, scaled: &Scaled, runs: Runs<'_, i32>, other: &[u8]) {
         // SAFETY: `self` proves AVX2.
         unsafe {
+            if let (Some(slope), Scaling::Over(step)) = (scaled.leak, scaled.result.scaling) {
+                return write(self, &scaled.multipliers, runs, Leaky { slope, step }, other);
+            }
             match &scaled.residual {
                 None if self.zero == 0 && self.span == u8::MAX => {
                     write(self, &scaled.multipliers, runs, Alone::<true>, other)
@@ -102,6 +115,28 @@ impl<const PACKING_CLAMPS: bool> Finish for Alone<PACKING_CLAMPS> {
     #[inline(always)]
     unsafe fn apply(self, scaled: __m256, _: *const u8) -> __m256 {
         scaled
+    }
+}
+
+/// The slope is at most 1, so the greater of the two is the right one.
+#[derive(Clone, Copy)]
+struct Leaky {
+    slope: f32,
+    step: f32,
+}
+
+impl Finish for Leaky {
+    const ADDS: bool = false;
+
+    #[inline(always)]
+    unsafe fn apply(self, scaled: __m256, _: *const u8) -> __m256 {
+        // SAFETY: the caller vouches for AVX2.
+        unsafe {
+            _mm256_div_ps(
+                _mm256_max_ps(scaled, _mm256_mul_ps(scaled, _mm256_set1_ps(self.slope))),
+                _mm256_set1_ps(self.step),
+            )
+        }
     }
 }
 
@@ -200,6 +235,19 @@ impl<F: Finish> Cursor<F> {
         unsafe { _mm_storeu_si128(self.out.cast(), _mm256_castsi256_si128(self.bytes(self, [multipliers; 2]))) }
     }
 
+    #[inline(always)]
+    unsafe fn write_8(self, multipliers: __m256) {
+        // SAFETY: the caller vouches for eight elements.
+        unsafe {
+            let scaled = _mm256_mul_ps(_mm256_cvtepi32_ps(_mm256_loadu_si256(self.sums.cast())), multipliers);
+            let values = self.finish.apply(scaled, self.other);
+            let words = self.packer.words::<F>(values, values);
+            let bytes = self.packer.bytes::<F>(words, words);
+            let bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256::<1>(bytes));
+            _mm_storel_epi64(self.out.cast(), bytes);
+        }
+    }
+
     /// Writes fewer than 16.
     #[inline(always)]
     unsafe fn write_few(self, len: usize, multipliers: [__m256; 2]) {
@@ -220,12 +268,12 @@ impl<F: Finish> Cursor<F> {
 fn write<F: Finish>(range: ByteRange, multipliers: &[f32], runs: Runs<'_, i32>, finish: F, other: &[u8]) {
     let runs = if runs.len.is_multiple_of(32) { runs } else { runs.joined() };
     let Runs { count, len, mut column, at, width, sums, stride, out, element_size, .. } = runs;
-    assert!(element_size == 1 && multipliers.len() >= width + 48);
+    assert!(element_size == 1 && multipliers.len() >= width + 56);
     assert!(!F::ADDS || at + (count - 1) * width + len <= other.len());
     let other = other.as_ptr().wrapping_add(at);
     let mut first = Cursor { packer: range.packer(), finish, sums: sums.as_ptr(), other, out };
     let (advance, mut left) = (if width > 32 { 32 } else { 32 % width }, len);
-    // SAFETY: each step stays within the runs, and within 48 multipliers of a column.
+    // SAFETY: each step stays within the runs, and within 56 multipliers of a column.
     unsafe {
         let from = |column: usize| multipliers.as_ptr().add(column).cast::<[[__m256; 2]; 2]>().read_unaligned();
         let each_run = |first: Cursor<F>| (0..count).map(move |run| first.moved(run * stride, run * width));
@@ -249,7 +297,20 @@ fn write<F: Finish>(range: ByteRange, multipliers: &[f32], runs: Runs<'_, i32>, 
             }
             (first, left, column) = (first.moved(16, 16), left - 16, column + 16);
         }
-        if left > 0 {
+        if left >= 8 {
+            let [[multipliers, _], _] = from(column);
+            for cursor in each_run(first) {
+                cursor.write_8(multipliers);
+            }
+            (first, left, column) = (first.moved(8, 8), left - 8, column + 8);
+        }
+        if left > 0 && len >= 8 {
+            // The last eight overlap those before them.
+            let [[multipliers, _], _] = from((column + left + 8 * width - 8) % width);
+            for cursor in each_run(first.moved(left.wrapping_sub(8), left.wrapping_sub(8))) {
+                cursor.write_8(multipliers);
+            }
+        } else if left > 0 {
             let [multipliers, _] = from(column);
             for cursor in each_run(first) {
                 cursor.write_few(left, multipliers);

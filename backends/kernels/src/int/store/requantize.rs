@@ -22,7 +22,7 @@ enum Method {
     Custom { element_size: usize, rule: Box<Rule> },
 }
 
-/// Rounds `f32(sum) · multiplier`, and may go on to add a residual.
+/// Rounds `f32(sum) · multiplier`, perhaps after adding a residual or bending it.
 pub(super) struct Scaled {
     isa: Isa,
     /// Repeats, so that a run can go on past the end of a row.
@@ -30,6 +30,8 @@ pub(super) struct Scaled {
     /// Applies to the scaled sum, or to the total if there is a residual.
     pub result: Encoder,
     pub residual: Option<Residual>,
+    /// What a negative scaled sum is multiplied by, as in a leaky relu.
+    pub leak: Option<f32>,
     #[cfg(target_arch = "x86_64")]
     fast: Option<avx2::ByteRange>,
 }
@@ -48,7 +50,7 @@ impl Requantizer {
         let columns = multipliers.len();
         let multipliers = multipliers.iter().copied().cycle().take(columns + CHUNK).collect();
         let result = Encoder { storage, zero, scaling: Scaling::Times(1.0), clamp };
-        Self { columns, method: Method::Scaled(Scaled::new(isa, multipliers, result, None)) }
+        Self { columns, method: Method::Scaled(Scaled::new(isa, multipliers, result, None, None)) }
     }
 
     /// Gives the low `element_size` bytes of `rule(channel, sum)`. This is several times slower than [`Self::new`].
@@ -64,10 +66,24 @@ impl Requantizer {
     ///
     /// Gives `None` unless this makes integers by [`Self::new`] and adds nothing yet.
     pub fn then_add(self, multiplier: f32, other: Decoder, total: Encoder) -> Option<Self> {
-        let Method::Scaled(Scaled { isa, multipliers, result, residual: None, .. }) = self.method else { return None };
+        let Method::Scaled(Scaled { isa, multipliers, result, residual: None, leak: None, .. }) = self.method else {
+            return None;
+        };
         let residual =
             (result.storage != Storage::F32).then_some(Residual { clamp: result.clamp, multiplier, other })?;
-        Some(Self { method: Method::Scaled(Scaled::new(isa, multipliers, total, Some(residual))), ..self })
+        Some(Self { method: Method::Scaled(Scaled::new(isa, multipliers, total, Some(residual), None)), ..self })
+    }
+
+    /// Goes on from the float result `y` to `codes(if y < 0 { y · slope } else { y })`.
+    ///
+    /// Gives `None` unless this makes floats by [`Self::new`], with no clamp.
+    pub fn then_leak(self, slope: f32, codes: Encoder) -> Option<Self> {
+        let Method::Scaled(Scaled { isa, multipliers, result: Encoder::FLOAT, residual: None, leak: None, .. }) =
+            self.method
+        else {
+            return None;
+        };
+        Some(Self { method: Method::Scaled(Scaled::new(isa, multipliers, codes, None, Some(slope))), ..self })
     }
 
     /// Checks that this suits a result of `[rows, columns]`, and gives the bytes of an element.
@@ -120,11 +136,12 @@ impl std::fmt::Debug for Requantizer {
 }
 
 impl Scaled {
-    fn new(isa: Isa, multipliers: Vec<f32>, result: Encoder, residual: Option<Residual>) -> Self {
+    fn new(isa: Isa, multipliers: Vec<f32>, result: Encoder, residual: Option<Residual>, leak: Option<f32>) -> Self {
         Self {
             #[cfg(target_arch = "x86_64")]
-            fast: avx2::ByteRange::new(isa, &multipliers, &result, residual.as_ref()),
+            fast: avx2::ByteRange::new(isa, &multipliers, &result, residual.as_ref(), leak),
             isa,
+            leak,
             multipliers,
             result,
             residual,
@@ -145,6 +162,9 @@ fn write_scaled<S: Simd, T: Sum>(simd: S, scaled: &Scaled, columns: usize, runs:
                 for (value, other) in values.iter_mut().zip(other.decode(residual, at, &mut others[..sums.len()])) {
                     *value = round_small(clamp(*value, low, high)) as f32 * multiplier + other;
                 }
+            }
+            if let Some(slope) = scaled.leak {
+                values.iter_mut().for_each(|value| *value = if *value < 0.0 { *value * slope } else { *value });
             }
             scaled.result.encode(simd, values, out);
             (column, at) = ((column + CHUNK) % columns, at + CHUNK);
