@@ -65,23 +65,25 @@ impl Lookup {
     }
 }
 
-/// Looks up whole vectors in each sixteenth of the table in turn, and returns how many bytes that made.
+/// Looks up whole vectors in each sixteenth of the table, picks by the keys' high bits, and returns how many bytes that made.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 fn shuffle_bytes(table: &[[u8; 16]], keys: &[u8], out: &mut [u8]) -> usize {
     use std::arch::x86_64::*;
 
-    let out = out.as_chunks_mut::<32>().0;
+    let (table, out) = (&table[..16], out.as_chunks_mut::<32>().0);
     for (out, keys) in out.iter_mut().zip(keys.as_chunks::<32>().0) {
-        let (mut keys, mut found) = (bytemuck::cast(*keys), _mm256_setzero_si256());
-        for part in &table[..16] {
-            // Keys from 16 up saturate to a set top bit, for which the shuffle gives 0.
-            let index = _mm256_adds_epu8(keys, _mm256_set1_epi8(0x70));
-            found =
-                _mm256_or_si256(found, _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(*part)), index));
-            keys = _mm256_sub_epi8(keys, _mm256_set1_epi8(16));
-        }
-        *out = bytemuck::cast(found);
+        let keys: __m256i = bytemuck::cast(*keys);
+        // A shuffle gives 0 where the top bit is set, so each key finds itself in only one half of the table.
+        let halves = [keys, _mm256_xor_si256(keys, _mm256_set1_epi8(i8::MIN))];
+        let find = |part: usize| {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(table[part])), halves[part / 8])
+        };
+        let bits = [_mm256_slli_epi16::<3>(keys), _mm256_slli_epi16::<2>(keys), _mm256_slli_epi16::<1>(keys)];
+        let one = |part: usize| _mm256_or_si256(find(part), find(part + 8));
+        let two = |part: usize| _mm256_blendv_epi8(one(part), one(part + 1), bits[0]);
+        let four = |part: usize| _mm256_blendv_epi8(two(part), two(part + 2), bits[1]);
+        *out = bytemuck::cast(_mm256_blendv_epi8(four(0), four(4), bits[2]));
     }
     out.len() * 32
 }
