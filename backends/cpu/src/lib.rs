@@ -60,10 +60,10 @@ impl Backend for Cpu {
         Ok(graph)
     }
 
-    // AVX2's limits are preferred on every host, so that a model does not depend on where it was quantized.
+    // AVX2's limit is preferred on every host, so that a model does not depend on where it was quantized.
     fn rules(&self) -> Rules {
         let mut rules = Rules::default();
-        rules.preferred_limits = vec![GroupLimit::FOURS, GroupLimit::PAIRS];
+        rules.preferred_limits = vec![GroupLimit::FOURS];
         rules.fuses_residuals = true;
         rules.winograd_pixels = Some(64);
         rules

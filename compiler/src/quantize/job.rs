@@ -66,13 +66,11 @@ impl<'a> Job<'a> {
         if self.config.io != qcc_passes::quantize::Io::Float {
             graph = super::half_edges::widened(&graph)?;
         }
-        let lacks_data = self.options.data.is_none() && self.options.profile.is_none();
-        let integer_forms = qcc_passes::quantize::integer_forms(lacks_data && self.config.rules.mixed_widths);
         // Cleaning up first brings constants next to the nodes that quantize them.
         Pipeline::cleanup_for(&self.config.rules).with(Raise::new()).run(&mut graph, &mut self.context)?;
         Pipeline::cleanup_for(&self.config.rules)
             .then(self.options.float_passes.clone())
-            .with(integer_forms)
+            .with(qcc_passes::quantize::integer_forms())
             .run(&mut graph, &mut self.context)?;
         self.pass(&SnappedWeights::new(&self.config), &mut graph)?;
         self.has_trained_grids = graph.live_order().into_iter().any(|id| graph[id].op().role() == Role::Converts);
@@ -100,7 +98,7 @@ impl<'a> Job<'a> {
             self.context.run(&Equalize::new(&self.config, calibration), &mut graph)?;
             self.repairs.push(Repair::Equalize);
         }
-        if has_attention(&graph) && !self.has_trained_grids {
+        if has_attention(&graph) && !self.has_trained_grids && !self.config.convolutions_only {
             let sampler = self.calibration.as_ref().filter(|_| equalizes).map(|samples| samples as &dyn Sampler);
             self.context.run(&PrepareStatic::new(&self.config, sampler), &mut graph)?;
         }

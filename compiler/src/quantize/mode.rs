@@ -1,8 +1,8 @@
 //! The modes: which one a job takes, and those that need no calibrated ranges.
 
-use qcc_ir::Graph;
-use qcc_ir::ops::Recurrent;
-use qcc_passes::quantize::{Compress, Compression, Io, has_attention};
+use qcc_ir::ops::{Conv, ConvTranspose, MatMul, Recurrent};
+use qcc_ir::{Graph, NodeId};
+use qcc_passes::quantize::{Compress, Compression, Io, Lower, has_attention};
 use qcc_passes::{Pipeline, RemarkKind};
 
 use super::{Job, Quantized};
@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 #[non_exhaustive]
 pub enum Mode {
     /// For a network with attention or recurrence, dynamic or weight-only layer by layer, as the samples advise, and
-    /// dynamic if there are none. Static for any other network, and wherever another option needs calibrated ranges.
+    /// dynamic if there are none; its convolutions are static if they take much of the time. Static for any other network, and wherever another option needs calibrated ranges.
     #[default]
     Auto,
     /// Weights and activations, with calibrated ranges. Only this can give an integer-only model.
@@ -70,6 +70,23 @@ impl Job<'_> {
 
     /// The whole of quantization in any mode but the static one.
     pub(super) fn compress(&mut self, mut graph: Graph, mode: Mode) -> Result<Quantized> {
+        let calibrates = match &self.calibration {
+            Some(calibration) if mode == Mode::Auto => rests_on_convolutions(&calibration.with_first_shapes(&graph)?),
+            _ => false,
+        };
+        if calibrates {
+            self.config.convolutions_only = true;
+            graph = self.prepare(graph)?;
+            graph = self.simulate(graph)?;
+            self.pass(&Lower::new(&self.config), &mut graph)?;
+        }
+        let is_convolution = |&id: &NodeId| graph[id].is::<Conv>() || graph[id].is::<ConvTranspose>();
+        let static_layers = graph
+            .live_order()
+            .into_iter()
+            .filter(is_convolution)
+            .filter(|&id| graph[id].ty().elem.is_quantized())
+            .count();
         let calibration = self.calibration.take();
         let compression = match (mode, &calibration) {
             (Mode::Fp16, _) => Compression::Fp16,
@@ -77,7 +94,9 @@ impl Job<'_> {
             (Mode::Auto, Some(calibration)) => Compression::Measured(calibration),
             _ => Compression::Dynamic,
         };
-        self.context.run(&Compress::new(compression, &self.config), &mut graph)?;
+        let pass = Compress::new(compression, &self.config);
+        self.context
+            .run(&if self.options.mode == Mode::Auto { pass.sparing_small_layers() } else { pass }, &mut graph)?;
         if mode != Mode::Auto && calibration.is_some() {
             self.compiler.progress().warn(format!("the {} mode takes no samples, so --calib is not used", mode.name()));
         }
@@ -85,22 +104,22 @@ impl Job<'_> {
         graph.clear_annotations();
         Pipeline::cleanup_for(&self.config.rules).run(&mut graph, &mut self.context)?;
 
-        let layers = self.layer_counts();
+        let layers = self.layer_counts(if calibrates { static_layers } else { 0 });
         if layers.is_empty() {
             self.compiler.progress().warn("the model has no float weights to quantize");
         }
         let mut quantized = self.deliver(graph);
         let mut graph = quantized.model.into_graph();
         let metadata = graph.metadata_mut();
-        metadata
-            .retain(|key, _| !["method", "repairs", "weight_bits", "granularity", "activation_bits"].contains(&&**key));
+        let of_static_layers = ["method", "repairs", "weight_bits", "granularity", "activation_bits"];
+        metadata.retain(|key, _| calibrates || !of_static_layers.contains(&&**key));
         metadata.extend([("mode".to_owned(), mode.name().to_owned()), ("layers".to_owned(), layers)]);
         quantized.model = graph.into();
         Ok(quantized)
     }
 
     /// How many layers took each form, such as `34 dynamic (30 smoothed), 6 weight-only`.
-    fn layer_counts(&self) -> String {
+    fn layer_counts(&self, static_layers: usize) -> String {
         let remarks = self
             .context
             .remarks()
@@ -114,6 +133,35 @@ impl Job<'_> {
             }
             (layers, _) => Some(format!("{layers} {}", mode.name())),
         };
-        [Mode::Dynamic, Mode::WeightOnly, Mode::Fp16].into_iter().filter_map(describe).collect::<Vec<_>>().join(", ")
+        let others = [Mode::Dynamic, Mode::WeightOnly, Mode::Fp16].into_iter().filter_map(describe);
+        (static_layers > 0)
+            .then(|| format!("{static_layers} static"))
+            .into_iter()
+            .chain(others)
+            .collect::<Vec<_>>()
+            .join(", ")
     }
+}
+
+/// Whether much of the work is in convolutions wider than 1×1, which only calibrated ranges make integer.
+fn rests_on_convolutions(graph: &Graph) -> bool {
+    /// Below this many multiply-adds, converting to and from integers costs more than they save.
+    const LEAST_WORK: usize = 2_000_000;
+    /// The matrix products may have this many times as much.
+    const OTHER_WORK: usize = 8;
+
+    let (mut wide, mut other) = (0_usize, 0_usize);
+    for node in graph.live_order().into_iter().map(|id| &graph[id]) {
+        let shape = |slot| graph.ty(node.operand(slot)?).fixed_shape();
+        let (Some(data), Some(weights), Some(results)) = (shape(0), shape(1), node.ty().element_count()) else {
+            continue;
+        };
+        if node.is::<MatMul>() {
+            other = other.saturating_add(results * data.last().unwrap_or(&1));
+        } else if node.is::<Conv>() || node.is::<ConvTranspose>() {
+            let total = if weights[1] * weights[2] > 1 { &mut wide } else { &mut other };
+            *total = total.saturating_add(results * weights[1..].iter().product::<usize>());
+        }
+    }
+    wide >= LEAST_WORK.max(other / OTHER_WORK)
 }

@@ -1,6 +1,6 @@
 //! Running graphs on the calibration samples, in an order that depends only on their values.
 
-use qcc_ir::{Graph, Tensor};
+use qcc_ir::{Binding, Graph, Tensor};
 use qcc_passes::PassError;
 use qcc_passes::quantize::{Digest, Sampler};
 
@@ -64,6 +64,14 @@ impl<'a> Calibration<'a> {
     /// Takes away the last `count` samples.
     pub fn split_off(&mut self, count: usize) -> Self {
         Self { order: self.order.split_off(self.order.len() - count), ..self.clone() }
+    }
+
+    /// `graph` with the shapes of the first sample.
+    pub fn with_first_shapes(&self, graph: &Graph) -> Result<Graph> {
+        let mut inputs = self.samples.get(self.order[0].1)?;
+        self.states.iter().for_each(|state| inputs.insert(state.input, state.value.clone()));
+        let shapes: Vec<_> = inputs.iter().map(|input| Binding::Shape(input.shape().to_vec())).collect();
+        Ok(graph.specialised(&shapes)?)
     }
 
     /// The labels of the sample at `position` in this order.

@@ -32,6 +32,8 @@ pub struct Config {
     pub io: Io,
     /// Whether every node that has an integer form takes it, even where float would be closer or faster.
     pub require_integer: bool,
+    /// Whether matrix products, attention, norms and recurrent layers stay in float, for [`Compress`](super::Compress).
+    pub convolutions_only: bool,
     /// Whether a trained grid that breaks the rules is moved rather than refused.
     pub move_trained_grids: bool,
     /// Outputs that return as inputs, by name. Each pair gets one grid.

@@ -3,7 +3,10 @@
 use std::collections::HashSet;
 
 use indexmap::IndexMap;
-use qcc_ir::ops::{Attention, Binary, BinaryKind, Dequantize, FakeQuant, Input, Quantize, ShapeOf, Softmax, Unary};
+use qcc_ir::ops::{
+    Attention, Binary, BinaryKind, Dequantize, FakeQuant, Input, LayerNorm, MatMul, Quantize, Recurrent, ShapeOf,
+    Softmax, Unary,
+};
 use qcc_ir::{ElemType, Graph, NodeId, OperandRole, Role, Use, Value};
 
 use super::config::{Config, Io};
@@ -182,6 +185,15 @@ fn is_masked(graph: &Graph, id: NodeId) -> bool {
     false
 }
 
+fn is_of_a_sequence_model(graph: &Graph, id: NodeId) -> bool {
+    let node = &graph[id];
+    node.is::<MatMul>()
+        || node.is::<Attention>()
+        || node.is::<LayerNorm>()
+        || node.is::<Softmax>()
+        || node.is::<Recurrent>()
+}
+
 fn objection(graph: &Graph, id: NodeId, config: &Config) -> Option<&'static str> {
     let is_fixed = |value: Value| {
         let source = &graph[value.node()];
@@ -198,6 +210,8 @@ fn objection(graph: &Graph, id: NodeId, config: &Config) -> Option<&'static str>
         "the recipe keeps it in float"
     } else if config.rules.float_operators.iter().any(|name| name == graph[id].op().name()) {
         "the target has no integer form of it"
+    } else if config.convolutions_only && is_of_a_sequence_model(graph, id) {
+        "only convolutions get calibrated ranges; --mode static gives them to all"
     } else if flow::operands(graph, id).any(|(_, value, role)| role == OperandRole::Bias && !is_fixed(value)) {
         "its bias is not a constant"
     } else if graph[id].present_operands().any(is_not_finite) {

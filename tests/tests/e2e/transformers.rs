@@ -94,11 +94,12 @@ fn each_mode_is_named_truthfully_and_stays_close_to_float() {
     let exact = output(&scratch, "float.qir", "--data data.npz");
     let mut scores = Vec::new();
     for (flags, mode, layers, least) in [
-        ("", "dynamic", "5 dynamic, 1 weight-only", 20.0),
+        ("--mode dynamic", "dynamic", "5 dynamic, 1 weight-only", 20.0),
         ("--calib data.npz", "auto", "smoothed", 36.0),
         ("--mode weight-only", "weight-only", "6 weight-only", 36.0),
         ("--weight-bits 4", "weight-only", "6 weight-only", 14.0),
         ("--mode fp16", "fp16", "6 fp16", 60.0),
+        ("", "dynamic", "3 dynamic, 3 weight-only", 20.0),
     ] {
         scratch.qcc(&format!("quantize float.qir {flags} -o small.qcm"));
         let summary = scratch.json("inspect small.qcm");
@@ -178,5 +179,39 @@ fn fault_18_neither_a_mask_nor_padding_sets_a_range() {
                 ["float.qir", "static.qir"].map(|model| real_rows(output(&scratch, model, "--data data.npz")));
             assert!(decibels(&exact, &found) > 30.0, "{fill} {more}: {}", decibels(&exact, &found));
         }
+    }
+}
+
+/// A convolution on an image of `side` pixels, then attention among its rows and a layer of `width` outputs.
+fn hybrid(side: usize, width: usize) -> Scratch {
+    let (scratch, channels) = (Scratch::new(), side * 8);
+    scratch.write(
+        "hybrid.qir",
+        format!(
+            "qir 1
+            %x = input : f32[batch,{side},{side},8]
+            %kernel = const : f32[8,5,5,8] = seeded(1)
+            %features = conv(%x, %kernel) {{padding=[2, 2, 2, 2], clamp=[0.0, inf]}}
+            %rows = reshape(%features) {{shape=[axis0, {side}, {channels}]}}
+            %normed = layer_norm(%rows)
+            %heads = reshape(%normed) {{shape=[axis0, {side}, 1, {channels}]}}
+            %mixed = attention(%heads, %heads, %heads) {{scale=0.01}}
+            %weights = const : f32[{channels},{width}] = seeded(2)
+            %y = matmul(%mixed, %weights)
+            output y = %y"
+        ),
+    );
+    let pixels = (0..4 * side * channels).map(|index| (index as f32 * 0.37).sin() * (index as f32 * 0.011).cos());
+    scratch.save_arrays("images.npz", [("x", Tensor::from_vec(&[4, side, side, 8], pixels.collect()))]);
+    scratch
+}
+
+#[test]
+fn auto_calibrates_heavy_convolutions_and_spares_layers_too_small_to_gain() {
+    for (side, width, layers) in [(40, 16, "1 static, 1 dynamic"), (8, 64, "1 dynamic"), (8, 4, "2 weight-only")] {
+        let scratch = hybrid(side, width);
+        let summary = scratch.qcc("quantize hybrid.qir --calib images.npz -o small.qir");
+        assert!(summary.contains(&format!("layers: {layers}")), "{summary}");
+        scratch.qcc("eval small.qir --against hybrid.qir --data images.npz --min-sqnr 25");
     }
 }

@@ -93,7 +93,8 @@ fn a_dynamic_layer_is_two_steps() {
 fn stored_weights_are_unpacked_inside_the_kernel() {
     let mut rng = Rng::with_seed(4);
     for case in 0..24 {
-        let ([rows, depth, columns], op) = ([9, 70, 40].map(|end| rng.usize(1..end)), MatMul::new(rng.bool()));
+        let ([rows, depth, columns], op) =
+            ([1..9, 60..130, 35..75].map(|sizes| rng.usize(sizes)), MatMul::new(rng.bool()));
         let ([depth_axis, column_axis], mut graph) = (op.b_axes(2), Graph::new());
         let storage = Storage::new(rng.choice([4, 8]).unwrap(), rng.bool(), false).unwrap();
         let blocks = Granularity::Block { axis: depth_axis, size: 16 };

@@ -18,8 +18,12 @@ const AMPLE_DECIBELS: f32 = 28.0;
 /// Below this, a layer's input stays in float.
 const LEAST_DECIBELS: f32 = 22.0;
 
-/// A layer that sees this many times fewer rows than the busiest costs too little to be worth any noise.
+/// A layer that does this many times less work than the busiest, on fewer rows, costs too little to be worth any noise.
+const LITTLE_WORK: usize = 32;
 const FEW_ROWS: usize = 8;
+
+/// Finding a row's range and rounding it takes as long as integers save on about this many weights.
+const LEAST_WEIGHTS: usize = 2048;
 
 /// What [`Compress`] does with the layers.
 #[derive(Clone, Copy)]
@@ -39,12 +43,18 @@ pub enum Compression<'a> {
 pub struct Compress<'a> {
     compression: Compression<'a>,
     config: &'a Config,
+    spares_small_layers: bool,
 }
 
 impl<'a> Compress<'a> {
     /// Of a node's settings, `weight_bits` and `float` apply.
     pub fn new(compression: Compression<'a>, config: &'a Config) -> Self {
-        Self { compression, config }
+        Self { compression, config, spares_small_layers: false }
+    }
+
+    /// Makes a layer weight-only if it is so small that quantizing its rows would slow it down.
+    pub fn sparing_small_layers(self) -> Self {
+        Self { spares_small_layers: true, ..self }
     }
 
     /// The width of the node's weights, unless it stays in float.
@@ -60,8 +70,8 @@ impl<'a> Compress<'a> {
         &self,
         graph: &Graph,
         samples: &RowSamples,
-        input: Value,
-        layers: &[Layer],
+        busiest: usize,
+        (input, layers): (Value, &[Layer]),
         bits: u8,
     ) -> Result<Result<Choice, String>, OpError> {
         let (required, depth) = (self.config.rules.required_limit, layers[0].weights().ncols());
@@ -75,12 +85,14 @@ impl<'a> Compress<'a> {
             Compression::Measured(_) => samples.get(&input).and_then(|own| Some((own, own.rows()?))),
             Compression::Dynamic => None,
         };
+        if self.spares_small_layers && weight_count(layers) < LEAST_WEIGHTS {
+            return Ok(Err(": it is too small for integer products to save time".into()));
+        }
         let Some((sample, rows)) = measured else {
-            // With nothing to measure by, take only the mildest limit.
-            let limit = preferred.into_iter().next_back().or(required);
-            return Ok(Ok(Choice { limit, factors: None, note: String::new() }));
+            return Ok(Ok(Choice { limit: required, factors: None, note: String::new() }));
         };
-        if samples.values().any(|other| other.count >= FEW_ROWS * sample.count) {
+        let has_few_rows = samples.values().any(|other| other.count >= FEW_ROWS * sample.count);
+        if has_few_rows && busiest >= LITTLE_WORK * sample.count * weight_count(layers) {
             return Ok(Err(": it sees too few rows for integer products to save time".into()));
         }
         let format = |limit| Format { bits, in_blocks: false, limit };
@@ -103,6 +115,10 @@ impl<'a> Compress<'a> {
     }
 }
 
+fn weight_count(layers: &[Layer]) -> usize {
+    layers.iter().map(|layer| layer.weights().len()).sum()
+}
+
 impl Pass for Compress<'_> {
     fn name(&self) -> &str {
         "compress"
@@ -117,13 +133,15 @@ impl Pass for Compress<'_> {
         let is_measured = order.iter().any(|&id| self.bits(graph, id) >= Some(8));
         let sampler = if let Compression::Measured(sampler) = self.compression { Some(sampler) } else { None };
         let samples = sample_rows(graph, sampler.filter(|_| is_measured))?;
-        let mut edits = Edits::default();
-        for (input, mut layers) in layers_by_input(graph).into_iter().filter(|_| !is_half) {
+        let (mut edits, layers) = (Edits::default(), layers_by_input(graph));
+        let work = |(input, layers): (&Value, &Vec<Layer>)| Some(samples.get(input)?.count * weight_count(layers));
+        let busiest = layers.iter().filter_map(work).max().unwrap_or(0);
+        for (input, mut layers) in layers.into_iter().filter(|_| !is_half) {
             layers.retain(|layer| self.bits(graph, layer.node).is_some());
             let widths: Vec<_> = layers.iter().filter_map(|layer| self.bits(graph, layer.node)).collect();
             let Some(&least) = widths.iter().min() else { continue };
             let choice = self
-                .choose(graph, &samples, input, &layers, least)
+                .choose(graph, &samples, busiest, (input, &layers), least)
                 .map_err(|cause| cause.at(graph[layers[0].node].name()))?;
             match choice {
                 Ok(choice) => edits.multiply_dynamically(graph, input, &layers, &widths, &choice, context)?,

@@ -10,6 +10,9 @@ use qcc_kernels::transformer::{BlockCodes, CompressedWeights};
 use crate::context::Context;
 use crate::step::Planned;
 
+/// Fewer weights than this are widened when the model is loaded: they stay in cache, so unpacking would only cost time.
+const LEAST_WEIGHTS: usize = 2048;
+
 pub(super) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     match cx.graph[id].op_as::<Binary>() {
         Some(add) => ResidualAdd::candidates(cx.graph, id)
@@ -24,7 +27,11 @@ fn product(cx: &Context<'_>, id: NodeId, residual: Option<(Value, Clamp)>) -> Op
     let widening = Some(&cx.graph[widened.node()]).filter(|node| node.is::<Dequantize>() || node.is::<Cast>())?;
     let (stored, [depth_axis, column_axis]) = (widening.operand(0)?, op.b_axes(2));
     let (shape, elem) = (cx.shape(stored), &cx.graph.ty(stored).elem);
-    if shape.len() != 2 || cx.graph.ty(x).elem != ElemType::F32 || !cx.has_no_empty_tensor(id) {
+    if shape.len() != 2
+        || cx.len(stored) < LEAST_WEIGHTS
+        || cx.graph.ty(x).elem != ElemType::F32
+        || !cx.has_no_empty_tensor(id)
+    {
         return None;
     }
     let (depth, columns) = (shape[depth_axis], shape[column_axis]);
