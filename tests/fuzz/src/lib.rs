@@ -1,5 +1,7 @@
 //! What every fuzz target does with its bytes.
 
+pub mod mutate;
+
 use std::sync::LazyLock;
 
 use qcc::ir::text;

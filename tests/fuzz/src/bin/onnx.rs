@@ -1,3 +1,4 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| qcc_fuzz::load("onnx", bytes));
+qcc_fuzz::mutate_with!(qcc_fuzz::mutate::protobuf);

@@ -10,3 +10,4 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     qcc_fuzz::load("qcm", &sealed);
 });
+qcc_fuzz::mutate_with!(qcc_fuzz::mutate::qcm);
