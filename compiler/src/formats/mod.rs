@@ -15,7 +15,7 @@ pub(crate) use tflite::operator_names as tflite_operator_names;
 
 pub(crate) use onnx::FULL_RANGE_KEY;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, quoted};
 use crate::files::extension;
 use crate::{LoadOptions, Progress};
 
@@ -61,11 +61,25 @@ pub(crate) fn load(path: &Path, options: &LoadOptions, registry: &Registry) -> R
     }
     refuse_stand_ins(path)?;
     match format {
-        Format::Onnx => onnx::load(path, options),
+        Format::Onnx => storable(onnx::load(path, options)?, registry),
         Format::Qir => qir::load(path, registry),
         Format::Qcm => qcm::load(path, registry),
-        Format::Tflite => tflite::load(path, options),
+        Format::Tflite => storable(tflite::load(path, options)?, registry),
     }
+}
+
+/// Refuses an imported graph with an attribute that a `.qir` or `.qcm` file could not give back, such as a vast size.
+fn storable(graph: Graph, registry: &Registry) -> Result<Graph> {
+    for node in graph.order().into_iter().map(|id| &graph[id]) {
+        let Some(mut op) = registry.create(node.op().name()) else { continue };
+        for (name, value) in node.op().attrs() {
+            op.set_attr(name, &value).map_err(|cause| {
+                let message = format!("node {}: its `{name}` is past the limit: {cause}", quoted(node.name()));
+                Error::new(ErrorKind::Model, message).with_help("download or export the model again")
+            })?;
+        }
+    }
+    Ok(graph)
 }
 
 /// What a failed download or checkout leaves in a model's place.

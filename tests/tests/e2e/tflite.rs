@@ -173,6 +173,19 @@ fn fault_31_a_cycle_or_a_vast_shape_in_a_tflite_file_is_refused() {
 }
 
 #[test]
+fn a_stride_that_implies_a_padding_too_vast_to_store_is_refused() {
+    let (scratch, bytes) = written(
+        "qir 1
+        %x = input : f32[1,4,4,1]
+        %w = const : f32[1,3,3,1] = seeded(1)
+        %y = conv_transpose(%x, %w) {stride=[2, 173]}
+        output y = %y",
+    );
+    scratch.write("vast.tflite", patched(&bytes, &[173], &[i32::MAX as u32]));
+    scratch.refuses("inspect vast.tflite", &["vast.tflite", "node `y", "`padding` is past the limit"]);
+}
+
+#[test]
 fn cutting_a_tflite_file_keeps_the_part_before() {
     let (scratch, _) = written(CHAIN);
     assert_eq!(scratch.json("inspect m.tflite --cut-at real")["ops"].get("tanh"), None);
