@@ -2,10 +2,11 @@
 
 use std::collections::HashSet;
 
-use qcc_ir::ops::{AvgPool, Clip, FakeQuant, Input, Reduce, ReduceKind, Unary};
+use qcc_ir::ops::{AvgPool, Clip, FakeQuant, Input, Reduce, ReduceKind};
 use qcc_ir::settings::{Method, Settings};
 use qcc_ir::{Clamp, Granularity, Graph, Grid, NodeId, OpError, Role, Storage, Tensor, ensure};
 
+use super::readers::{Function, behind_maps, range_that_matters};
 use super::{Profile, Statistics, methods, range_name};
 use crate::quantize::{Config, flow};
 use crate::{Context, Pass, PassError};
@@ -27,6 +28,9 @@ pub struct Site<'a> {
     /// What its bounds or its fused activation let through.
     clamp: Clamp,
     is_input: bool,
+    /// Whether each of its pixels tells in an output.
+    is_behind_a_map: bool,
+    function: Option<Function>,
     config: &'a Config,
 }
 
@@ -49,11 +53,13 @@ impl Site<'_> {
         let limits = if keeps_all { statistics.range() } else { methods::without_outliers(statistics) };
         if self.storage.bits() > 12 && self.settings.method.is_none() {
             // There are levels to spare, so leave room for what the samples did not show.
-
             return Ok(self.bounds.unwrap_or(((2.0 * limits.0).max(f32::MIN), (2.0 * limits.1).min(f32::MAX))));
         }
         let levels = (i64::from(self.storage.max()) - i64::from(self.storage.min()) + 1).min(1 << 16) as u32;
-        let range = methods::choose(statistics, method, percentile, limits, levels, self.symmetric);
+        let function = self.function.as_ref().filter(|_| self.settings.method.is_none());
+        let useful = function.map_or(limits, |function| function.without_flat_ends(limits));
+        let aim = methods::Aim { levels, symmetric: self.symmetric, keeps_peaks: self.is_behind_a_map, useful };
+        let range = methods::choose(statistics, method, percentile, limits, aim);
         // Inputs often lie on a grid of their own, such as pixels, which their whole range keeps.
         let is_near = (0.7..1.1).contains(&((range.1 - range.0) / (limits.1 - limits.0)));
         let (min, max) = if self.is_input && is_near && self.settings.method.is_none() { limits } else { range };
@@ -107,7 +113,14 @@ impl<'a> FreezeRanges<'a> {
         Self { quantizer, ..self }
     }
 
-    fn grid(&self, graph: &Graph, id: NodeId, name: &str, context: &mut Context) -> Result<Option<Grid>, OpError> {
+    fn grid(
+        &self,
+        graph: &Graph,
+        id: NodeId,
+        name: &str,
+        is_behind_a_map: bool,
+        context: &mut Context,
+    ) -> Result<Option<Grid>, OpError> {
         let (Some(op), Some(x)) = (graph[id].op_as::<FakeQuant>(), graph[id].operand(0)) else { return Ok(None) };
         let producer = &graph[x.node()];
         let bounds = if let Role::Bounded { min, max } = producer.op().role() { Some((min, max)) } else { None };
@@ -121,6 +134,8 @@ impl<'a> FreezeRanges<'a> {
             bounds,
             clamp,
             is_input,
+            is_behind_a_map,
+            function: Function::after(graph, id),
             config: self.config,
         };
         if let Some(statistics) = self.profile.get(name) {
@@ -162,33 +177,21 @@ impl<'a> FreezeRanges<'a> {
     }
 }
 
-/// Where a function with a trained grid is the only reader: the range beyond which its rounded result stays the same.
-///
-/// Frameworks treat such a function, as in conv and leaky relu, as part of the layer, and train no range before it.
-fn range_that_matters(graph: &Graph, id: NodeId) -> Option<(f32, f32)> {
-    const FARTHEST: f64 = 1e4;
-    let reader = graph.only_reader(id.value())?;
-    let (function, grid) = (graph[reader].op_as::<Unary>()?, flow::downstream_grid(graph, reader.value(), |_| false)?);
-    let level = |x: f64| grid.quantize(function.apply(x) as f32);
-    let end = |far: f64| {
-        let inwards = std::iter::successors(Some(far), |x| Some(x * 0.99)).take(2000);
-        inwards.take_while(|&x| level(x) == level(far)).last().filter(|end| end.abs() < FARTHEST / 2.0)
-    };
-    Some((end(-FARTHEST)? as f32, end(FARTHEST)? as f32))
-}
-
 impl Pass for FreezeRanges<'_> {
     fn name(&self) -> &str {
         "freeze-ranges"
     }
 
     fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {
-        let (mut names, mut variables) = (Vec::new(), HashSet::new());
+        let (mut names, mut variables, maps) = (Vec::new(), HashSet::new(), behind_maps(graph));
         for id in graph.live_order() {
             let Some(name) = range_name(graph, id).map(str::to_owned) else { continue };
             variables
                 .extend(graph[id].present_operands().skip(1).map(|variable| graph.value_name(variable).to_owned()));
-            match self.grid(graph, id, &name, context).map_err(|cause| PassError::failed(cause.at(&name)))? {
+            match self
+                .grid(graph, id, &name, maps.contains(&id), context)
+                .map_err(|cause| PassError::failed(cause.at(&name)))?
+            {
                 Some(grid) => drop(flow::regrid(graph, id, grid, true)?),
                 None => names.push(name),
             }

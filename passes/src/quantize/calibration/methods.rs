@@ -10,22 +10,34 @@ type Range = (f32, f32);
 const OUTLIER_REACH: f32 = 16.0;
 /// Clipping errors share a sign and add up downstream, where rounding errors cancel.
 const CLIPPING_WEIGHT: f64 = 2.5;
-/// After a relu they count for more still, since the rare peaks are the features that were found.
+/// After a relu, or before a map, they count for more still, since the rare peaks are the features that were found.
 const PEAK_CLIPPING_WEIGHT: f64 = 32.0;
 /// A finer grid than this loses nothing that a histogram could show.
 const MAX_ENTROPY_LEVELS: u32 = 1 << 9;
 
-/// The range that `method` gives a grid of `levels` levels, from the values within `limits`.
+/// The grid that a range is for.
+#[derive(Clone, Copy)]
+pub(super) struct Aim {
+    pub levels: u32,
+    pub symmetric: bool,
+    /// Whether no pool over the image hides a clipped peak from the outputs.
+    pub keeps_peaks: bool,
+    /// To its reader, a value beyond this range is as good as the nearer end.
+    pub useful: Range,
+}
+
+/// The range that `method` gives, from the values within `limits`.
 pub(super) fn choose(
     statistics: &Statistics,
     method: Method,
     percentile: f32,
     limits: Range,
-    levels: u32,
-    symmetric: bool,
+    Aim { levels, symmetric, keeps_peaks, useful }: Aim,
 ) -> Range {
     let mut bins = statistics.histogram();
     bins.retain(|bin| (limits.0..=limits.1).contains(&bin.0));
+    bins.iter_mut().for_each(|bin| bin.0 = bin.0.max(useful.0).min(useful.1));
+    let limits = useful;
     let step =
         |(min, max): Range| f64::from(if symmetric { 2.0 * max.max(-min) } else { max - min }) / f64::from(levels - 1);
     match method {
@@ -46,7 +58,7 @@ pub(super) fn choose(
             let seen = bins.iter().map(|&(x, count)| (x, count as f64));
             let points: Vec<_> = seen.chain(unseen_tails(statistics, limits)).collect();
             let reach = points.iter().fold(limits, |(min, max), point| (min.min(point.0), max.max(point.0)));
-            search(reach, |range| squared_error(&points, range, step(range)))
+            search(reach, |range| squared_error(&points, range, step(range), keeps_peaks))
         }
         Method::Entropy if levels <= MAX_ENTROPY_LEVELS => {
             search(limits, |range| divergence(&bins, range, step(range)))
@@ -116,8 +128,8 @@ fn search(limits: Range, cost: impl Fn(Range) -> f64) -> Range {
     best.0
 }
 
-fn squared_error(points: &[(f32, f64)], (min, max): Range, step: f64) -> f64 {
-    let weight = if min < 0.0 { CLIPPING_WEIGHT } else { PEAK_CLIPPING_WEIGHT };
+fn squared_error(points: &[(f32, f64)], (min, max): Range, step: f64, keeps_peaks: bool) -> f64 {
+    let weight = if min < 0.0 && !keeps_peaks { CLIPPING_WEIGHT } else { PEAK_CLIPPING_WEIGHT };
     let error = |x: f32| {
         let clipped = f64::from(x - x.max(min).min(max));
         // A value well within the first step rounds to zero, and loses only itself.

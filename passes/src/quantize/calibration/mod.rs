@@ -4,6 +4,7 @@ mod freeze;
 mod methods;
 mod observe;
 mod padding;
+mod readers;
 mod sampler;
 mod statistics;
 
