@@ -159,7 +159,7 @@ fn rests_on_convolutions(graph: &Graph) -> bool {
         if node.is::<MatMul>() {
             other = other.saturating_add(results * data.last().unwrap_or(&1));
         } else if node.is::<Conv>() || node.is::<ConvTranspose>() {
-            let total = if weights[1] * weights[2] > 1 { &mut wide } else { &mut other };
+            let total = if weights[1..weights.len() - 1].iter().any(|&size| size > 1) { &mut wide } else { &mut other };
             *total = total.saturating_add(results * weights[1..].iter().product::<usize>());
         }
     }

@@ -270,7 +270,7 @@ fn a_model_for_the_cpu_is_narrowed_for_a_target_without_16_bits() {
 /// The range of the first grid that a convolution writes, in the quantized `body`.
 fn first_layer_range(body: &str, sample: impl Fn(u64) -> Tensor) -> (f32, f32) {
     let graph = parse(&format!(
-        "%x = input : f32[1,64,64,1]
+        "%x = input : f32[1,180,180,1]
         %w = const : f32[1,1,1,1] = [1.0]
         %first = conv(%x, %w)
         {body}
@@ -283,28 +283,30 @@ fn first_layer_range(body: &str, sample: impl Fn(u64) -> Tensor) -> (f32, f32) {
 }
 
 fn waves(seed: u64, height: f32) -> Vec<f32> {
-    (0..4096).map(|index| height * (index as f32 * 0.37 + seed as f32).sin()).collect()
+    (0..180 * 180).map(|index| height * (index as f32 * 0.37 + seed as f32).sin()).collect()
 }
 
 #[test]
 fn no_levels_are_spent_where_the_next_function_is_flat() {
-    let range = |body| first_layer_range(body, |seed| Tensor::from_vec(&[1, 64, 64, 1], waves(seed, 20.0)));
+    let range = |body| first_layer_range(body, |seed| Tensor::from_vec(&[1, 180, 180, 1], waves(seed, 20.0)));
     let (min, max) = range("%y = hard_swish(%first)");
     assert!((-3.2..-2.8).contains(&min) && max > 19.0, "{min} to {max}");
     let (min, max) = range("%y = sigmoid(%first)");
     assert!((-7.5..-6.0).contains(&min) && (6.0..7.5).contains(&max), "{min} to {max}");
-    let (min, max) = range("%y = abs(%first)");
-    assert!(min < -19.0 && max > 19.0, "{min} to {max}");
+    for body in ["%y = abs(%first)", "%y = sign(%first)"] {
+        let (min, max) = range(body);
+        assert!(min < -19.0 && max > 19.0, "{body}: {min} to {max}");
+    }
 }
 
 #[test]
 fn a_rare_peak_is_clipped_less_when_no_pool_hides_it() {
     let sample = |seed| {
         let mut values = waves(seed, 1.0);
-        values[7] = 10.0;
-        Tensor::from_vec(&[1, 64, 64, 1], values)
+        values[7] = if seed < 3 { 10.0 } else { 0.0 };
+        Tensor::from_vec(&[1, 180, 180, 1], values)
     };
     let in_a_map = first_layer_range("%y = conv(%first, %w)", sample).1;
     let pooled = first_layer_range("%y = reduce(%first) {kind=mean, axes=[1, 2]}", sample).1;
-    assert!(in_a_map > 9.8 && pooled < in_a_map, "{in_a_map} and {pooled}");
+    assert!(in_a_map > 9.8 && pooled < 9.8, "{in_a_map} and {pooled}");
 }

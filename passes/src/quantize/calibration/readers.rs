@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use qcc_ir::ops::{FakeQuant, Unary};
+use qcc_ir::ops::{FakeQuant, Unary, UnaryKind};
 use qcc_ir::{Graph, NodeId, Value};
 
 use crate::quantize::flow;
@@ -25,7 +25,7 @@ pub(super) fn behind_maps(graph: &Graph) -> HashSet<NodeId> {
     found.into_iter().filter(is_image).collect()
 }
 
-/// A function that alone reads a value, and whose own result is rounded.
+/// A continuous function with a flat end that alone reads a value, and whose own result is rounded.
 #[derive(Clone, Debug)]
 pub(super) struct Function {
     op: Unary,
@@ -35,9 +35,14 @@ pub(super) struct Function {
 impl Function {
     /// The one after the fake-quant `id`.
     pub fn after(graph: &Graph, id: NodeId) -> Option<Self> {
+        use UnaryKind::{Elu, Erf, Gelu, GeluTanh, HardSigmoid, HardSwish, Mish, Sigmoid, Silu, Softplus, Tanh};
+        // Beside a jump, as in `sign`, half a step of the range's end would decide the whole tail.
+        let levels_off = |op: &&Unary| {
+            [Elu, Erf, Gelu, GeluTanh, HardSigmoid, HardSwish, Mish, Sigmoid, Silu, Softplus, Tanh].contains(&op.kind)
+        };
         let reader = graph.only_reader(id.value())?;
         let rounding = graph[graph.only_reader(reader.value())?].op_as::<FakeQuant>()?;
-        Some(Self { op: graph[reader].op_as::<Unary>()?.clone(), bits: rounding.storage.bits() })
+        Some(Self { op: graph[reader].op_as::<Unary>().filter(levels_off)?.clone(), bits: rounding.storage.bits() })
     }
 
     /// `range` without the ends where the result moves by under a quarter of its step, as below a swish's dip.
