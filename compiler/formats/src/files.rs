@@ -33,6 +33,24 @@ pub fn write_all_atomically(files: &[(PathBuf, &[u8])]) -> Result<()> {
     drafts.into_iter().zip(files).try_for_each(|(draft, (path, _))| draft.publish().in_file(path))
 }
 
+/// Replaces the folder `path`, and all in it, with what `fill` writes into a new one; or fails and leaves it as it was.
+pub fn write_folder_atomically(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let target = resolved(path);
+    let mut drafts = drafts();
+    let holder = tempfile::Builder::new().prefix(".qcc-draft-").tempdir_in(folder_of(&target)).in_file(path)?;
+    drafts.push(holder.path().into());
+    drop(drafts);
+    let _listed = Listed(holder.path().into());
+    let [new, older] = ["new", "older"].map(|name| holder.path().join(name));
+    fs::create_dir(&new).in_file(path)?;
+    fill(&new).in_file(path)?;
+    let _no_signal_in_between = self::drafts();
+    if target.exists() {
+        fs::rename(&target, &older).in_file(path)?;
+    }
+    fs::rename(&new, &target).inspect_err(|_| drop(fs::rename(&older, &target))).in_file(path)
+}
+
 /// Fails now if `path` could not be written later, so that long work is not lost at its end.
 pub fn check_writable(path: &Path) -> Result<()> {
     Draft::create(path).map(drop).in_file(path)
@@ -43,7 +61,7 @@ pub fn check_writable(path: &Path) -> Result<()> {
 pub fn abandon_drafts() -> impl Sized {
     let drafts = drafts();
     for path in drafts.iter() {
-        let _ = fs::remove_file(path);
+        let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
     }
     drafts
 }

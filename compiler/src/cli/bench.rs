@@ -3,13 +3,17 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::flags::{BackendFlags, ModelFlags, parse_seconds};
 use super::print;
 use crate::text::{Columns, shortened, significant};
 use crate::{Compiler, Latency, Machine, Step, read_inputs};
-use qcc_ir::diagnostic::{Result, quoted};
+use qcc_ir::diagnostic::{Result, listed, quoted};
+
+/// What the CPU calls the kernel of a node that has none.
+const REFERENCE: &str = "reference";
 
 #[derive(clap::Args)]
 pub(super) struct Bench {
@@ -36,6 +40,11 @@ struct Timings {
     #[serde(flatten)]
     latency: Latency,
     machine: Machine,
+    /// The percentage of the time in nodes that have no kernel.
+    reference_share: f64,
+    /// Their operators, the slowest first.
+    #[serde(skip)]
+    reference_operators: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     profile: Option<Vec<Step>>,
 }
@@ -57,8 +66,20 @@ impl Bench {
         }
         let latency = session.bench(&inputs, self.seconds)?;
         let wants_steps = self.profile || tracing::enabled!(tracing::Level::INFO);
-        let steps = wants_steps.then(|| session.profile(&inputs, self.seconds / 2)).transpose()?;
-        let timings = Timings { latency, machine: session.machine(), profile: steps.filter(|_| self.profile) };
+        let mut steps = Vec::new();
+        if wants_steps || options.is_on_cpu() {
+            steps = session.profile(&inputs, if wants_steps { self.seconds / 2 } else { self.seconds / 20 })?;
+        }
+        let mut slow: Vec<_> = steps.iter().filter(|step| options.is_on_cpu() && step.kernel == REFERENCE).collect();
+        slow.sort_by(|a, b| b.ms.total_cmp(&a.ms));
+        let total = steps.iter().map(|step| step.ms).sum::<f64>().max(f64::MIN_POSITIVE);
+        let timings = Timings {
+            latency,
+            machine: session.machine(),
+            reference_share: slow.iter().fold(0.0, |share, step| share + 100.0 * step.ms / total),
+            reference_operators: slow.iter().map(|step| step.op.clone()).collect::<IndexSet<_>>().into_iter().collect(),
+            profile: self.profile.then_some(steps),
+        };
         if self.json { print::json(&timings) } else { print::result(timings.text()) }
     }
 }
@@ -68,7 +89,13 @@ impl Timings {
         let Latency { min_ms, median_ms, p90_ms, runs, .. } = self.latency;
         let [best, median, slow] = [min_ms, median_ms, p90_ms].map(significant);
         let profile = self.profile.as_deref().map(profile_text).unwrap_or_default();
-        format!("{profile}best {best} ms, median {median} ms, 90% under {slow} ms, in {runs} runs\n{}\n", self.machine)
+        let mut text = format!("{profile}best {best} ms, median {median} ms, 90% under {slow} ms, in {runs} runs\n");
+        if !self.reference_operators.is_empty() {
+            let (share, operators) = (self.reference_share, listed(&self.reference_operators));
+            text +=
+                &format!("{share:.1}% of the time is in nodes that run by their reference evaluation: {operators}\n");
+        }
+        format!("{text}{}\n", self.machine)
     }
 }
 

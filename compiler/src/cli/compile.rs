@@ -41,6 +41,9 @@ impl Compile {
             Some(path) => session.save(&path).map(|()| vec![path])?,
             None => session.emit(self.emit.unwrap_or_default())?,
         };
+        if options.is_on_cpu() {
+            compiler.warn_of_slow_nodes(session.model().graph());
+        }
         let line = |path: &PathBuf| {
             format!("wrote {} ({})\n", path.display(), byte_size(path.metadata().map_or(0, |file| file.len())))
         };

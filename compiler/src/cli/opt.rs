@@ -118,6 +118,6 @@ fn refuse_loss_in_place(graph: &Graph, source: &Path, output: &Path) -> Result<(
 }
 
 /// The text form without the values of large constants.
-fn readable(graph: &Graph) -> String {
+pub(super) fn readable(graph: &Graph) -> String {
     qcc_ir::text::split(graph).text(None)
 }

@@ -9,6 +9,7 @@ use qcc_ir::settings::Method;
 use qcc_passes::quantize::Io;
 
 use super::flags::{BackendFlags, DataFlags, LoadFlags};
+use super::opt::readable;
 use super::overlap::Files;
 use super::print;
 use crate::text::{Columns, byte_size};
@@ -314,7 +315,7 @@ impl Printer {
         let waiting = self.waiting.clone();
         options.after_each_stage(move |stage, graph| {
             if waiting.lock().unwrap_or_else(PoisonError::into_inner).remove(stage) || prints_all {
-                print::remark(format_args!("after {stage}:\n{}", qcc_ir::text::split(graph).text(None)));
+                print::remark(format_args!("after {stage}:\n{}", readable(graph)));
             }
         })
     }

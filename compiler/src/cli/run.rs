@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::flags::{BackendFlags, DataFlags, ModelFlags};
-use crate::data::take_rows;
+use crate::data::{ResultWriter, take_rows};
 use crate::{Compiler, NpzWriter, Samples, Session, read_inputs};
 use qcc_ir::diagnostic::Result;
 
@@ -16,10 +16,10 @@ pub(super) struct Run {
     /// One inference: an array for each input, in its shape
     #[arg(long, value_name = "X.npz")]
     input: Option<PathBuf>,
-    /// A data set; the samples' outputs are joined along axis 0
+    /// A data set; the samples' outputs are joined along axis 0 or, if they cannot be, each written to a file
     #[arg(long, value_name = "DATA")]
     data: Option<PathBuf>,
-    /// Where to write an array for each output
+    /// Where to write an array for each output; with --data, a name that ends in / gets a file for each sample
     #[arg(short, long, value_name = "OUT.npz")]
     output: PathBuf,
     /// Write every intermediate tensor as well, under the name that `qcc opt` shows
@@ -34,17 +34,20 @@ pub(super) struct Run {
 impl Run {
     pub fn run(self, compiler: Compiler) -> Result<()> {
         let (compiler, options) = self.backend.apply(compiler)?;
-        let mut writer = NpzWriter::create(&self.output)?;
-        let model = self.model.load(&compiler)?;
-        let model = if self.dump_all { model.with_all_outputs() } else { model };
-        let session = compiler.session(&model, &options)?;
-        drop(model);
+        let open = || {
+            let model = self.model.load(&compiler)?;
+            compiler.session(&if self.dump_all { model.with_all_outputs() } else { model }, &options)
+        };
         if let Some(data) = &self.data {
+            let mut writer = ResultWriter::create(&self.output, data, compiler.progress())?;
+            let session = open()?;
             let samples = self.reading.open(data)?.samples(session.inputs())?.allow_non_finite();
             samples.warnings().iter().for_each(|warning| compiler.progress().warn(warning));
             run_all(&session, &samples, &mut writer)?;
             return writer.finish();
         }
+        let mut writer = NpzWriter::create(&self.output)?;
+        let session = open()?;
         let inputs = read_inputs(self.input.unwrap_or_default(), session.inputs())?;
         for (port, tensor) in session.outputs().iter().zip(session.run(&inputs)?) {
             writer.insert(&port.name, &tensor)?;
@@ -56,16 +59,15 @@ impl Run {
     }
 }
 
-fn run_all(session: &Session, samples: &Samples, writer: &mut NpzWriter) -> Result<()> {
+fn run_all(session: &Session, samples: &Samples, writer: &mut ResultWriter) -> Result<()> {
     let ports = session.outputs();
     session.run_all(samples, |index, outputs| {
         let (rows, batch) = samples.rows(index)?;
-        let named: indexmap::IndexMap<_, _> = ports.iter().map(|port| &port.name).zip(outputs).collect();
-        for (name, tensor) in named {
+        let mut named = Vec::new();
+        for (port, tensor) in ports.iter().zip(outputs) {
             let is_filled_up = rows < batch && tensor.shape().first() == Some(&batch);
-            let tensor = if is_filled_up { take_rows(&tensor, 0..rows)? } else { tensor };
-            writer.append(name, &tensor).map_err(|error| samples.blame(index, error))?;
+            named.push((port.name.as_str(), if is_filled_up { take_rows(&tensor, 0..rows)? } else { tensor }));
         }
-        Ok(())
+        writer.add(named)
     })
 }

@@ -20,6 +20,7 @@ use folder::Folder;
 pub(crate) use folder::files_in;
 pub(crate) use hash::{MARKS_KEY, SampleHash, record_calibration_set, recorded_calibration_samples};
 pub use images::{Fit, ImageOptions, Layout, Preset};
+pub(crate) use numpy::ResultWriter;
 pub use numpy::{NpzWriter, write_npz};
 use qcc_ir::Tensor;
 pub use samples::Samples;

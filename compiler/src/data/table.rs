@@ -1,5 +1,6 @@
 //! Named arrays, from one file or from memory, and how they divide into a model's inputs.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -132,6 +133,30 @@ impl Table {
 
     pub fn divide(&self, inputs: &[Port]) -> Result<Division> {
         let columns = self.columns_for(inputs)?;
+        let whole = self.as_one_inference(&columns, inputs)?;
+        match whole {
+            Some(whole) if inputs.iter().any(|input| input.is_whole) => Ok(whole),
+            _ => self.divide_along_axis_0(columns, inputs).or_else(|error| whole.ok_or(error)),
+        }
+    }
+
+    /// The table as one sample, if its arrays have exactly the inputs' shapes.
+    fn as_one_inference(&self, columns: &[usize], inputs: &[Port]) -> Result<Option<Division>> {
+        let mut cuts = Vec::new();
+        let mut batches = HashMap::new();
+        for (&column, input) in columns.iter().zip(inputs) {
+            let shape = self.columns[column].shape()?;
+            let name = input.ty.shape.first().and_then(Dim::as_symbol).filter(|_| !input.is_whole);
+            let agrees = |name| *batches.entry(name).or_insert(shape[0]) == shape[0];
+            if !fits(shape, &input.ty.shape) || !name.is_none_or(agrees) {
+                return Ok(None);
+            }
+            cuts.push(Cut { column, batch: None, shape: shape.into() });
+        }
+        Ok((!cuts.is_empty()).then_some(Division { samples: 1, rows: 1, batch: 1, cuts }))
+    }
+
+    fn divide_along_axis_0(&self, columns: Vec<usize>, inputs: &[Port]) -> Result<Division> {
         let cuts = columns.into_iter().zip(inputs).map(|(column, input)| self.cut(column, input));
         let (cuts, rows): (Vec<Cut>, Vec<usize>) = cuts.collect::<Result<_>>()?;
         let counts: Vec<_> = cuts.iter().zip(&rows).map(|(cut, &rows)| (rows, cut.batch.unwrap_or(1))).collect();

@@ -77,6 +77,10 @@ impl Evaluation {
         if let Some((output, db)) = self.least_close_output() {
             row("closeness", None, Some(decibels(db)), Some(output.place_of_worst_part()));
         }
+        if let Some((output, matched)) = self.least_matched_output() {
+            let note = format!("of the entries of output {}", quoted(&shortened(&output.name)));
+            row("matched", None, Some(percent(matched)), Some(note));
+        }
         let mut cost = |title, text: &dyn Fn(&Measured) -> Option<String>, note| {
             row(title, self.against.as_ref().and_then(text), text(&self.model), note);
         };
@@ -124,8 +128,19 @@ fn types(ports: &[PortSummary]) -> String {
 
 fn breakdown(title: &str, rows: &[Quality], limit: usize) -> Table {
     let title = if rows.len() > limit { format!("{title} (worst {limit} of {})", rows.len()) } else { title.into() };
-    let headings =
-        [&title, "samples", "top-1", "change", "RMS error", "agreement", "equal", "SQNR", "closeness", "largest error"];
+    let headings = [
+        &title,
+        "samples",
+        "top-1",
+        "change",
+        "RMS error",
+        "agreement",
+        "equal",
+        "matched",
+        "SQNR",
+        "closeness",
+        "largest error",
+    ];
     let cells = |row: &Quality| {
         let cells = [
             Some(shortened(&row.name)),
@@ -135,6 +150,7 @@ fn breakdown(title: &str, rows: &[Quality], limit: usize) -> Table {
             row.accuracy.rmse.map(significant),
             row.agreement.map(percent),
             row.equal.map(percent),
+            row.matched.map(percent),
             row.sqnr_db.map(decibels),
             row.closeness_db.map(decibels),
             row.max_error.map(significant),

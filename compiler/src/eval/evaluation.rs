@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::Thresholds;
 use super::interval::paired_interval;
 use super::tally::Tally;
+use super::{LEAST_MATCHED, Thresholds};
 use crate::text::significant;
 use crate::{Latency, Machine, Summary};
 use qcc_ir::diagnostic::{Error, ErrorKind, Result, quoted};
@@ -89,9 +89,12 @@ pub struct Quality {
     pub worst_part: Option<String>,
     /// How many values are the same in both models, if they are plain integers such as classes.
     pub equal: Option<f64>,
-    /// On how many samples the two models gave different sizes, and so were not compared.
-    #[serde(skip)]
-    pub(crate) other_sizes: usize,
+    /// On how many samples the two models gave different sizes.
+    pub other_sizes: usize,
+    /// For a list, such as a detector's, how many entries both models gave. The other figures are of those entries.
+    pub matched: Option<f64>,
+    /// Whether it is a signal of a length that the model computes, so that the figures are of its spectrum and length.
+    pub by_spectrum: bool,
 }
 
 /// One model against the labels.
@@ -142,6 +145,8 @@ impl Quality {
             closeness_db: None,
             worst_part: None,
             other_sizes: 0,
+            matched: None,
+            by_spectrum: false,
             equal: (compared && tally.holds_indices && tally.difference.values > 0)
                 .then(|| percent(tally.difference.equal, tally.difference.values)),
         }
@@ -163,6 +168,12 @@ impl Evaluation {
     /// The output with the lowest [closeness](Quality::closeness_db).
     pub fn least_close_output(&self) -> Option<(&Quality, f64)> {
         let measured = self.outputs.iter().filter_map(|output| Some((output, output.closeness_db?)));
+        measured.min_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
+    /// The list with the fewest [matched](Quality::matched) entries.
+    pub(crate) fn least_matched_output(&self) -> Option<(&Quality, f64)> {
+        let measured = self.outputs.iter().filter_map(|output| Some((output, output.matched?)));
         measured.min_by(|a, b| a.1.total_cmp(&b.1))
     }
 
@@ -199,6 +210,13 @@ impl Evaluation {
                 "output {} has an SQNR of {db:.1} dB, and `--min-sqnr` is {limit}",
                 quoted(&output.name)
             ));
+        }
+        if let Some(limit) = min_sqnr {
+            let lacks_entries = |output: &&Quality| output.matched.is_some_and(|matched| matched < LEAST_MATCHED);
+            for output in self.outputs.iter().filter(|output| output.sqnr_db.is_none() || lacks_entries(output)) {
+                let name = quoted(&output.name);
+                missed.push(format!("too little of output {name} matches the other model's for `--min-sqnr {limit}`"));
+            }
         }
         let median = self.model.latency.as_ref().map(|latency| latency.median_ms);
         if let Some((limit, median)) = max_ms.zip(median).filter(|(limit, median)| median > limit) {

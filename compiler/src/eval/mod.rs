@@ -10,18 +10,19 @@ mod options;
 mod scorer;
 mod scoring;
 mod tally;
+mod varying;
 
 pub(crate) use alignment::aligned;
-pub(crate) use closeness::{BROKEN_DB, CLOSE_DB};
+pub(crate) use closeness::{BROKEN_DB, CLOSE_DB, LEAST_MATCHED};
 pub(crate) use display::decibels;
 pub use evaluation::{Accuracy, Evaluation, Measured, Quality};
 pub use options::{EvalOptions, Thresholds};
-pub(crate) use scorer::{OutputScore, Sample, Scorer, Scores};
+pub(crate) use scorer::{Entries, OutputScore, Sample, Scorer, Scores};
 use scoring::{Contender, Scoring, Totals};
 use tally::Tally;
 
 use crate::machine::peak_memory_bytes;
-use crate::{Compiler, Dataset, Model, Samples};
+use crate::{Compiler, Dataset, Model, Port, Samples};
 use qcc_ir::diagnostic::{Error, Result, quoted};
 
 const FORMAT_VERSION: u32 = 1;
@@ -85,12 +86,18 @@ impl Compiler {
 }
 
 fn given_outputs(outputs: &Dataset, data: &Dataset, model: &Model) -> Result<Samples> {
-    let count = |data: &Dataset, ports| Ok::<_, Error>(data.clone().limit(usize::MAX).samples(ports)?.len());
-    let (input_ports, output_ports) = (model.inputs(), model.outputs());
-    let (given, needed) = (count(outputs, &output_ports)?, count(data, &input_ports)?);
+    let count = |data: &Dataset, ports: &[Port]| Ok::<_, Error>(data.clone().limit(usize::MAX).samples(ports)?.len());
+    let input_ports = model.inputs();
+    let needed = count(data, &input_ports)?;
+    // A file for each sample may hold any number of rows.
+    let whole: Vec<_> = model.outputs().into_iter().map(|port| Port { is_whole: true, ..port }).collect();
+    let output_ports = if count(outputs, &whole).is_ok_and(|files| files == needed) { whole } else { model.outputs() };
+    let given = count(outputs, &output_ports)?;
     if given != needed {
         return Err(Error::data(format!("there are outputs for {given} samples, but the data has {needed}"))
-            .with_help("give the outputs of all the samples, in the data's order, joined along axis 0"));
+            .with_help(
+                "give the outputs of all the samples, in the data's order: joined along axis 0, or a file each",
+            ));
     }
     Ok(outputs.clone().limit(data.samples(&input_ports)?.len()).samples(&output_ports)?.allow_non_finite())
 }
@@ -171,6 +178,17 @@ fn warnings(evaluation: &Evaluation, totals: &Totals, samples: &Samples, label_o
     {
         let name = quoted(&output.name);
         warnings.push(format!("the SQNR of output {name} flatters it: for {part}, it is only {}", decibels(db)));
+    }
+    for output in &evaluation.outputs {
+        let name = quoted(&output.name);
+        if output.by_spectrum {
+            warnings.push(format!(
+                "the length of output {name} depends on values, so only its spectrum and length are compared"
+            ));
+        } else if output.other_sizes > 0 && output.matched.is_none() {
+            let count = output.other_sizes;
+            warnings.push(format!("output {name} differs in size on {count} of the samples, which are left out"));
+        }
     }
     // Timings of equal models differ by a few percent.
     if let Some(ratio) = evaluation.speed_up().filter(|&ratio| ratio < 0.95) {

@@ -8,7 +8,8 @@ use qcc_ir::{Graph, Tensor};
 use super::Quality;
 use super::closeness::{Closeness, may_hold_probabilities};
 use super::interval::Scatter;
-use super::tally::{Row, Tally};
+use super::tally::{Difference, Row, Tally};
+use super::varying::{self, Aligned, Freedom, squeezed};
 
 /// A part is named only if it is this much worse than its whole output.
 const NOTABLE_DB: f64 = 1.0;
@@ -25,8 +26,7 @@ struct Output {
 pub(crate) struct Scorer {
     outputs: Vec<Output>,
     label_offset: i64,
-    /// Whether an output of another size than its reference is counted, and not refused.
-    allows_other_sizes: bool,
+    freedoms: Vec<Freedom>,
 }
 
 /// One inference.
@@ -50,10 +50,19 @@ pub(crate) struct ScoredSample {
 #[derive(Default)]
 struct ScoredOutput {
     has_other_size: bool,
+    entries: Option<Entries>,
+    by_spectrum: bool,
     /// Each row's tally, and its class if it has exactly one.
     rows: Vec<(Tally, Option<usize>)>,
     closeness: Option<Closeness>,
     misfit: Option<Error>,
+}
+
+/// How many entries some lists have, and how many of them both models gave.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Entries {
+    pub all: usize,
+    pub paired: usize,
 }
 
 /// The totals of each output.
@@ -71,6 +80,8 @@ pub(crate) struct OutputScore {
     closeness: Option<Closeness>,
     scatter: Scatter,
     other_sizes: usize,
+    pub entries: Option<Entries>,
+    by_spectrum: bool,
     /// Set if the labels have this output's shape, but one is not among its classes.
     misfit: Option<Error>,
 }
@@ -81,12 +92,7 @@ impl Scorer {
             name: output.name.clone(),
             may_hold_probabilities: may_hold_probabilities(graph, output.value),
         };
-        Self { outputs: graph.outputs().iter().map(output).collect(), label_offset, allows_other_sizes: false }
-    }
-
-    /// For models with a size that depends on values, which a rounding may change.
-    pub fn allowing_other_sizes(self) -> Self {
-        Self { allows_other_sizes: true, ..self }
+        Self { outputs: graph.outputs().iter().map(output).collect(), label_offset, freedoms: varying::freedoms(graph) }
     }
 
     pub fn empty_scores(&self) -> Scores {
@@ -98,6 +104,8 @@ impl Scorer {
             closeness: None,
             scatter: Scatter::default(),
             other_sizes: 0,
+            entries: None,
+            by_spectrum: false,
             misfit: None,
         };
         Scores { outputs: self.outputs.iter().map(empty).collect() }
@@ -105,30 +113,30 @@ impl Scorer {
 
     pub fn score(&self, sample: Sample<'_>) -> Result<ScoredSample> {
         let mut outputs = Vec::new();
-        for (index, about) in self.outputs.iter().enumerate() {
+        let aligned = varying::align(&self.freedoms, sample.outputs, sample.reference)?;
+        for (index, (about, aligned)) in self.outputs.iter().zip(aligned).enumerate() {
             let blame = |error: Error| error.within(format_args!("output {}", quoted(&about.name)));
-            let mut scored = self.score_output(&sample, index).map_err(blame)?;
+            let output = &sample.outputs[index];
+            let reference = sample.reference.get(index);
+            let mut scored = match aligned {
+                Aligned::InPlace => self.score_in_place(&sample, output, reference).map_err(blame)?,
+                Aligned::Paired { own, reference, entries } => ScoredOutput::of_pairs(&own, &reference, entries),
+                Aligned::Spectra { own, reference } => ScoredOutput::of_spectra(&own, &reference),
+                Aligned::Incomparable => ScoredOutput::default(),
+            };
+            scored.has_other_size = reference.is_some_and(|reference| reference.len() != output.len());
             scored.misfit = scored.misfit.map(blame);
             outputs.push(scored);
         }
         Ok(ScoredSample { outputs, groups: sample.groups })
     }
 
-    fn score_output(&self, sample: &Sample<'_>, index: usize) -> Result<ScoredOutput> {
-        let output = &sample.outputs[index];
-        let reference = sample.reference.get(index);
-        if let Some(reference) = reference.filter(|reference| squeezed(reference.shape()) != squeezed(output.shape())) {
-            if self.allows_other_sizes {
-                return Ok(ScoredOutput { has_other_size: true, ..ScoredOutput::default() });
-            }
-            let shapes = format!("{:?} in one model and {:?} in the other", output.shape(), reference.shape());
-            return Err(Error::data(format!("its shape is {shapes}")));
-        }
+    fn score_in_place(&self, sample: &Sample<'_>, output: &Tensor, reference: Option<&Tensor>) -> Result<ScoredOutput> {
         let has_rows = output.shape().first() == Some(&sample.batch);
         let row_count = if has_rows { sample.rows } else { 1 };
         let row_shape = &output.shape()[usize::from(has_rows)..];
         let shape = squeezed(row_shape);
-        let holds_indices = !output.elem().is_float() && !output.elem().is_quantized();
+        let holds_indices = holds_indices(output);
         let values = output.to_f32();
         let reference = reference.map(Tensor::to_f32);
         let labels = sample.labels.filter(|_| has_rows || sample.batch == 1);
@@ -162,8 +170,30 @@ impl Scorer {
     }
 }
 
-fn squeezed(shape: &[usize]) -> Vec<usize> {
-    shape.iter().copied().filter(|&size| size != 1).collect()
+impl ScoredOutput {
+    fn of_values(own: &Tensor, reference: &Tensor) -> Self {
+        let difference = Difference::between(&own.to_f32(), &reference.to_f32());
+        let tally = Tally { rows: 1, difference, holds_indices: holds_indices(own), ..Tally::default() };
+        Self { rows: vec![(tally, None)], ..Self::default() }
+    }
+
+    fn of_pairs(own: &Tensor, reference: &Tensor, entries: usize) -> Self {
+        let closeness = || Closeness::of(own.shape(), true, &own.to_f32(), &reference.to_f32());
+        Self {
+            entries: Some(Entries { all: entries, paired: own.shape()[0] }),
+            closeness: (!holds_indices(own)).then(closeness),
+            ..Self::of_values(own, reference)
+        }
+    }
+
+    /// A spectrum has no columns to judge apart.
+    fn of_spectra(own: &Tensor, reference: &Tensor) -> Self {
+        Self { by_spectrum: true, closeness: Some(Closeness::default()), ..Self::of_values(own, reference) }
+    }
+}
+
+fn holds_indices(output: &Tensor) -> bool {
+    !output.elem().is_float() && !output.elem().is_quantized()
 }
 
 fn row_of<'a>(values: &'a [f32], shape: &[usize], row: usize) -> &'a [f32] {
@@ -208,6 +238,12 @@ impl Scores {
 impl OutputScore {
     fn add(&mut self, scored: ScoredOutput, groups: &[String]) {
         self.other_sizes += usize::from(scored.has_other_size);
+        self.by_spectrum |= scored.by_spectrum;
+        if let Some(Entries { all, paired }) = scored.entries {
+            let total = self.entries.get_or_insert_default();
+            total.all += all;
+            total.paired += paired;
+        }
         for (row, (tally, class)) in scored.rows.into_iter().enumerate() {
             self.tally += tally;
             self.scatter.add(tally.difference.signal, tally.difference.noise);
@@ -260,9 +296,16 @@ impl OutputScore {
         if !tally.fits_labels() && has_fixed_order && !self.about.may_hold_probabilities {
             tally.forget_agreement();
         }
-        let was_ever_compared = compared && (self.other_sizes == 0 || tally.rows > 0);
+        let has_no_pairs = self.entries.is_some_and(|entries| entries.all > 0 && tally.difference.values == 0);
+        let was_ever_compared = compared && (self.other_sizes == 0 || tally.rows > 0) && !has_no_pairs;
         let mut quality = Quality::new(self.about.name.clone(), &tally, was_ever_compared);
         quality.other_sizes = self.other_sizes;
+        quality.by_spectrum = self.by_spectrum;
+        if let Some(Entries { all, paired }) = self.entries.filter(|entries| entries.all > 0) {
+            quality.matched = Some(100.0 * paired as f64 / all as f64);
+            // Integers are paired only if they are equal.
+            quality.equal = quality.equal.and(quality.matched);
+        }
         if let Some((closeness, plain)) = self.closeness.as_ref().zip(quality.sqnr_db) {
             let part = closeness.worst_part(self.about.may_hold_probabilities).filter(|part| part.db < plain);
             quality.closeness_db = Some(part.as_ref().map_or(plain, |part| part.db));

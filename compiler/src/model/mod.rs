@@ -1,8 +1,10 @@
 //! A model: a graph, and the file that it came from.
 
+mod batch_axis;
 mod edge_layout;
 mod float_ops;
 mod masks;
+mod slow_nodes;
 mod summary;
 
 use std::collections::HashMap;
@@ -11,6 +13,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use edge_layout::{Turn, turn_between, with_turned_edges};
 pub(crate) use float_ops::float_nodes;
 use qcc_ir::{Graph, Registry, TensorType};
+pub(crate) use slow_nodes::with_free_sizes;
 pub(crate) use summary::weight_kind;
 pub use summary::{PortSummary, Summary};
 
@@ -27,6 +30,8 @@ pub struct Port {
     pub ty: TensorType,
     /// Whether it is an input that is only added to attention scores, so that its data may hold −∞.
     pub(crate) is_mask: bool,
+    /// Whether axis 0 runs along one sample, so that an array of this shape is never cut into several.
+    pub(crate) is_whole: bool,
 }
 
 /// A network at any stage: float, simulated, integer or a mixture. Cloning shares the weights.
@@ -95,16 +100,20 @@ impl Model {
             name: self.graph.value_name(value).into(),
             ty: self.graph.ty(value).clone(),
             is_mask: masks::is_mask(&self.graph, value),
+            is_whole: batch_axis::starts_with_a_sequence(&self.graph, value),
         };
         self.graph.inputs().iter().map(port).collect()
     }
 
     /// The outputs, in order.
     pub fn outputs(&self) -> Vec<Port> {
-        let outputs = self.graph.outputs().iter();
-        outputs
-            .map(|output| Port { name: output.name.clone(), ty: self.graph.ty(output.value).clone(), is_mask: false })
-            .collect()
+        let port = |output: &qcc_ir::Output| Port {
+            name: output.name.clone(),
+            ty: self.graph.ty(output.value).clone(),
+            is_mask: false,
+            is_whole: false,
+        };
+        self.graph.outputs().iter().map(port).collect()
     }
 
     /// The names of the nodes that compute in float.

@@ -17,6 +17,7 @@ pub use check::Check;
 use job::Goal;
 pub use job::Job;
 pub use mode::Mode;
+pub(crate) use mode::is_convolution;
 pub use options::{QuantizeOptions, Repair};
 pub use profile::Profile;
 pub(crate) use provenance::{LayerCounts, REMARKS_KEY};

@@ -113,7 +113,7 @@ fn is_sequential(graph: &Graph) -> bool {
     has_attention(graph) || graph.live_order().into_iter().any(|id| graph[id].is::<Recurrent>())
 }
 
-pub(super) fn is_convolution(graph: &Graph, id: NodeId) -> bool {
+pub(crate) fn is_convolution(graph: &Graph, id: NodeId) -> bool {
     graph[id].is::<Conv>() || graph[id].is::<ConvTranspose>()
 }
 

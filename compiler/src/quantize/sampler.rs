@@ -12,7 +12,7 @@ use super::QuantizeOptions;
 use crate::data::{SampleHash, take_rows};
 use crate::eval::Sample;
 use crate::parallel::in_order;
-use crate::{Compiler, Dataset, Model, Port, Runner, Samples};
+use crate::{Compiler, Dataset, Model, Port, Progress, Runner, Samples, Session};
 
 /// A sample that reaches this many times as far as the usual one would speak for the whole check, so it is not in it.
 const OUTLIER_REACH: f32 = 8.0;
@@ -92,7 +92,7 @@ impl<'a> Calibration<'a> {
     fn has_independent_rows(&self, graph: &Graph) -> Result<bool> {
         /// Kernels may add in another order at another place.
         const TOLERANCE: f32 = 1e-4;
-        let session = self.compiler.session(&graph.clone().into(), &self.options.session)?;
+        let session = self.session(graph)?;
         let rows: Vec<_> = (0..self.batch.min(self.samples.len())).collect();
         let last = rows.len() - 1;
         let among_others = session.run(&self.inputs(&rows, &[])?)?;
@@ -103,6 +103,15 @@ impl<'a> Calibration<'a> {
                 && a.to_f32().iter().zip(&*b.to_f32()).all(|(a, b)| a == b || (a - b).abs() <= allowed)
         };
         Ok(self.row_of(&among_others, last)?.iter().zip(&self.row_of(&among_copies, 0)?).all(are_alike))
+    }
+
+    /// The CPU's remarks on these trial graphs are left out. Those on the finished model are given at the end.
+    fn session(&self, graph: &Graph) -> Result<Session> {
+        let model = Model::from(graph.clone());
+        match self.options.session.is_on_cpu() {
+            true => self.compiler.clone().with_progress(Progress::default()).session(&model, &self.options.session),
+            false => self.compiler.session(&model, &self.options.session),
+        }
     }
 
     fn put_in_order(&mut self) -> Result<()> {
@@ -213,7 +222,7 @@ impl<'a> Calibration<'a> {
         mut consume: impl FnMut(T) -> Result<()> + Send,
     ) -> Result<()> {
         let _span = tracing::info_span!("samples", name = %task).entered();
-        let session = self.compiler.session(&graph.clone().into(), &self.options.session)?;
+        let session = self.session(graph)?;
         let inferences: Vec<_> = self.order[..count.min(self.order.len())].chunks(self.batch).collect();
         let task = self.compiler.progress().task(task, inferences.len());
         let runners = session.sample_runners(if self.states.is_empty() { inferences.len() } else { 1 });

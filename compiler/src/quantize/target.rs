@@ -4,11 +4,12 @@ use qcc_backend::legalize;
 use qcc_formats::Format;
 use qcc_ir::diagnostic::{Error, Result, listed, printable, quoted};
 use qcc_ir::settings::Rules;
-use qcc_ir::{Binding, Graph, Rounding};
+use qcc_ir::{Graph, Rounding};
 use qcc_passes::Pipeline;
 use qcc_passes::quantize::{Dedupe, InsertFakeQuant, Lower, LowerRecurrent};
 
 use super::{Job, QuantizeOptions};
+use crate::model::with_free_sizes;
 use crate::session::clean_up;
 use crate::{Compiler, Model};
 
@@ -58,7 +59,7 @@ pub(super) fn refusals(job: &Job<'_>, graph: &Graph) -> Option<String> {
     // A model that takes no size of 1 cannot be asked about without samples. Compiling it will tell.
     let fixed = match job.calibration.as_ref() {
         Some(samples) => samples.with_first_shapes(graph).ok()?,
-        None => with_free_sizes_of_one(graph)?,
+        None => with_free_sizes(graph, 1)?,
     };
     let refusal = legalize(&**backend, clean_up(fixed, &backend.rules()).ok()?).err()?;
     let qcc_backend::Error::Unsupported { backend, nodes } = refusal else { return None };
@@ -84,10 +85,4 @@ pub(super) fn foreseen_refusals(job: &Job<'_>, float: &Graph) -> Option<String> 
         .with(LowerRecurrent::new(&config));
     // A failure here may be the made-up ranges'. The real conversion will tell.
     refusals(job, &passes.apply(float.clone()).ok()?)
-}
-
-fn with_free_sizes_of_one(graph: &Graph) -> Option<Graph> {
-    let shape = |&input| graph.ty(input).shape.iter().map(|dim| dim.fixed().unwrap_or(1)).collect();
-    let bindings: Vec<_> = graph.inputs().iter().map(shape).map(Binding::Shape).collect();
-    graph.specialised(&bindings).ok()
 }

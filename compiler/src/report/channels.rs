@@ -86,6 +86,10 @@ impl Channels {
         self.rows += other.rows;
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.rows == 0
+    }
+
     fn merge_channels(&mut self) {
         let mut all = Sums::default();
         self.sums.drain(..).for_each(|sums| all.add(sums));

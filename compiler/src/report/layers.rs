@@ -94,14 +94,16 @@ pub(super) fn measure(
     let mut sums: Vec<Channels> = survey.watched.iter().map(|_| Channels::default()).collect();
     survey.run(
         "comparing layers",
-        |_, values, exact| Channels::of(values, exact),
-        |layer, part| sums[layer].add(part),
+        // Where a size depends on values, the two models may disagree on it.
+        |_, values, exact| (values.len() == exact.len()).then(|| Channels::of(values, exact)),
+        |layer, part| part.into_iter().for_each(|part| sums[layer].add(part)),
     )?;
     let compare = |(sums, (id, _)): (&Channels, &(NodeId, _))| sums.compare(!graph.is_output(id.value()));
     let comparisons: Vec<_> = sums.iter().zip(&survey.watched).map(compare).collect();
     let grids: Vec<_> =
         survey.watched.iter().map(|&(id, _)| grid_of(graph, id).filter(|grid| grid.is_per_tensor())).collect();
-    let empty = |layer: usize| Layer::empty(&comparisons[layer], grids[layer], survey.watched[layer].1.is_some());
+    let is_compared = |layer: usize| survey.watched[layer].1.is_some() && !sums[layer].is_empty();
+    let empty = |layer: usize| Layer::empty(&comparisons[layer], grids[layer], is_compared(layer));
     let mut layers: Vec<_> = (0..comparisons.len()).map(empty).collect();
     let count = |layer: usize, _: &Tensor, exact: &Tensor| {
         empty(layer).counting(exact, &comparisons[layer].gains, grids[layer])

@@ -1,9 +1,10 @@
 //! The few sentences at the top of the page.
 
+use qcc_ir::diagnostic::quoted;
 use serde::Serialize;
 
 use crate::Evaluation;
-use crate::eval::{BROKEN_DB, CLOSE_DB, decibels};
+use crate::eval::{BROKEN_DB, CLOSE_DB, LEAST_MATCHED, decibels};
 
 /// A loss of top-1 up to this many points is what int8 usually costs.
 const USUAL_DROP: f64 = 1.0;
@@ -28,6 +29,7 @@ impl Verdict {
         let mut findings: Vec<_> = evaluation.missed.iter().map(|missed| (Level::Bad, missed.clone())).collect();
         findings.extend(accuracy(evaluation));
         findings.extend(closeness(evaluation));
+        findings.extend(matches(evaluation));
         findings.extend(costs(evaluation));
         findings.push(match evaluation.model.summary.float_ops.len() {
             0 => (Level::Good, "it is integer-only".into()),
@@ -56,6 +58,12 @@ fn closeness(evaluation: &Evaluation) -> Option<(Level, String)> {
         _ => Level::Bad,
     };
     Some((level, format!("the furthest from float is {}: {}", output.place_of_worst_part(), decibels(db))))
+}
+
+fn matches(evaluation: &Evaluation) -> Option<(Level, String)> {
+    let (output, matched) = evaluation.least_matched_output()?;
+    let level = if matched >= LEAST_MATCHED { Level::Good } else { Level::Bad };
+    Some((level, format!("both models give {matched:.0}% of the entries of output {}", quoted(&output.name))))
 }
 
 fn accuracy(evaluation: &Evaluation) -> Option<(Level, String)> {

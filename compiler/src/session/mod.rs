@@ -56,6 +56,10 @@ impl SessionOptions {
         Self { cpu_fallback, ..self }
     }
 
+    pub(crate) fn is_on_cpu(&self) -> bool {
+        self.backend.as_deref().is_none_or(|name| name.eq_ignore_ascii_case("cpu"))
+    }
+
     pub(crate) fn thread_count(&self) -> usize {
         self.threads.unwrap_or_else(available_threads)
     }

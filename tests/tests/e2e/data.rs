@@ -153,7 +153,8 @@ fn a_folder_holds_samples_of_different_lengths() {
     let lengths = (0..samples.len()).map(|index| samples.get(index).unwrap()[0].shape()[1]);
     assert!(lengths.eq((0..81).map(|index| index / 2 + 1)));
     assert_eq!(scratch.json("eval model.qir --against model.qir --data data --seconds 0")["samples"], 81);
-    scratch.refuses("run model.qir --data data -o out.npz", &["02.npz", "cannot join"]);
+    scratch.qcc("run model.qir --data data -o out.npz");
+    assert_eq!(scratch.array("out/080.npz", "y"), counting(&[1, 41]));
 }
 
 #[test]

@@ -26,3 +26,4 @@ mod support;
 mod tflite;
 mod training;
 mod transformers;
+mod varying_sizes;

@@ -291,7 +291,7 @@ fn a_recipe_that_a_repair_wrote_may_name_the_nodes_that_qcc_adds() {
 }
 
 #[test]
-fn an_output_of_another_size_meets_no_threshold_and_hides_no_other_output() {
+fn an_output_of_another_size_counts_as_noisy_and_hides_no_other_output() {
     let graph = parse(
         "%x = input : f32[1,16] %w = const : f32[16,1] = seeded(1) %s = matmul(%x, %w) %size = abs(%s)
          %far = const : f32[] = [3000] %long = mul(%size, %far) %limit = reduce(%long) {axes=[0, 1]}
@@ -300,7 +300,7 @@ fn an_output_of_another_size_meets_no_threshold_and_hides_no_other_output() {
     );
     let options = on_seeded(&graph).weight_bits(2).without(Repair::Compensate);
     let check = quantize(&graph, &options).check.unwrap();
-    assert!(check.outputs[0].sqnr_db < Some(20.0) && check.outputs[1].sqnr_db.is_none());
-    assert_mentions(&check.to_string(), &["`steps` could not be compared", "size differs"]);
+    assert!(check.outputs[0].sqnr_db < Some(20.0) && check.outputs[1].sqnr_db < Some(20.0));
+    assert_mentions(&check.to_string(), &["`steps`", "by its spectrum and length"]);
     assert!(!quantize(&graph, &options.min_sqnr(10.0)).check.unwrap().raised.is_empty());
 }

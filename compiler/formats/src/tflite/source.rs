@@ -62,6 +62,9 @@ pub struct NamedSignature {
 pub struct Port {
     pub name: String,
     pub type_code: u8,
+    /// Its sizes after the batch, if it is an image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sizes: Option<[usize; 3]>,
 }
 
 impl NamedSignature {
@@ -140,9 +143,15 @@ impl Source {
             warn(format!("the source's {TASK_METADATA} is left out, because it describes other inputs or outputs"));
             return false;
         }
-        for (new, _) in ports.iter().zip(&self.ports).filter(|(new, old)| new.type_code != old.type_code) {
+        for (new, old) in ports.iter().zip(&self.ports) {
             let name = quoted(&new.name);
-            warn(format!("{name} has another type than in the source; check what its {TASK_METADATA} says of it"));
+            let is_reshaped = old.sizes.as_ref().is_some_and(|sizes| !sizes.iter().eq(new.shape.iter().skip(1)));
+            let changes = [(new.type_code != old.type_code, "type"), (is_reshaped, "shape or layout")];
+            for (_, what) in changes.into_iter().filter(|(has_changed, _)| *has_changed) {
+                warn(format!(
+                    "{name} has another {what} than in the source; check what its {TASK_METADATA} says of it"
+                ));
+            }
         }
         true
     }

@@ -31,7 +31,7 @@ pub struct NpzWriter {
     arrays: IndexMap<String, Gathered>,
 }
 
-struct Gathered {
+pub(super) struct Gathered {
     dtype: DType,
     shape: Vec<usize>,
     /// The start and length of each run of its bytes.
@@ -52,35 +52,50 @@ impl NpzWriter {
 
     /// Sets the array called `name`.
     pub fn insert(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
-        let pieces = vec![self.spool(tensor)?];
-        self.arrays.insert(name.into(), Gathered { dtype: tensor.dtype(), shape: tensor.shape().into(), pieces });
+        let array = self.spool(tensor)?;
+        self.arrays.insert(name.into(), array);
         Ok(())
     }
 
     /// Joins `tensor` to the array called `name`, along axis 0. A scalar counts as one row.
     pub fn append(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
-        let (rows, inner) = tensor.shape().split_first().unwrap_or((&1, &[]));
-        let (start, length) = self.spool(tensor)?;
-        let empty = || Gathered { dtype: tensor.dtype(), shape: [&[0], inner].concat(), pieces: Vec::new() };
+        let part = self.spool(tensor)?;
+        self.join(name, part)
+    }
+
+    pub(super) fn join(&mut self, name: &str, part: Gathered) -> Result<()> {
+        let (rows, inner) = part.shape.split_first().unwrap_or((&1, &[]));
+        let empty = || Gathered { dtype: part.dtype, shape: [&[0], inner].concat(), pieces: Vec::new() };
         let array = self.arrays.entry(name.into()).or_insert_with(empty);
-        if array.dtype != tensor.dtype() || array.shape.get(1..) != Some(inner) {
-            let (name, shape) = (quoted(name), tensor.shape());
+        if array.shape.is_empty() || !array.can_join(&part) {
+            let (name, shape) = (quoted(name), &part.shape);
             return Err(Error::data(format!("cannot join {shape:?} to {:?} along axis 0 of {name}", array.shape))
-                .with_help("pad the samples to one length, or run each with `--input`"));
+                .with_help("pad the arrays to one size, or write each to a file of its own"));
         }
         array.shape[0] += rows;
-        match array.pieces.last_mut() {
-            Some(last) if last.0 + last.1 == start => last.1 += length,
-            _ => array.pieces.push((start, length)),
+        for (start, length) in part.pieces {
+            match array.pieces.last_mut() {
+                Some(last) if last.0 + last.1 == start => last.1 += length,
+                _ => array.pieces.push((start, length)),
+            }
         }
         Ok(())
     }
 
-    fn spool(&mut self, tensor: &Tensor) -> Result<(u64, u64)> {
+    /// Keeps the tensor's bytes, and returns where they are.
+    pub(super) fn spool(&mut self, tensor: &Tensor) -> Result<Gathered> {
         self.pieces.write_all(tensor.bytes()).in_file(&self.path)?;
         let (start, length) = (self.written, tensor.bytes().len() as u64);
         self.written += length;
-        Ok((start, length))
+        Ok(Gathered { dtype: tensor.dtype(), shape: tensor.shape().into(), pieces: vec![(start, length)] })
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(super) fn pieces(&mut self) -> &mut SpooledTempFile {
+        &mut self.pieces
     }
 
     /// Writes the file.
@@ -94,7 +109,7 @@ impl NpzWriter {
     }
 }
 
-fn write_archive(
+pub(super) fn write_archive(
     arrays: &IndexMap<String, Gathered>,
     pieces: &mut SpooledTempFile,
     out: &mut BufWriter<File>,
@@ -112,6 +127,15 @@ fn write_archive(
 }
 
 impl Gathered {
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Whether the two are alike beyond axis 0.
+    pub fn can_join(&self, other: &Self) -> bool {
+        self.dtype == other.dtype && self.shape.iter().skip(1).eq(other.shape.iter().skip(1))
+    }
+
     fn write(&self, pieces: &mut SpooledTempFile, out: &mut dyn Write) -> io::Result<()> {
         header::write(out, self.dtype, &self.shape)?;
         for &(start, length) in &self.pieces {

@@ -15,6 +15,10 @@ pub(crate) const CLOSE_DB: f64 = 20.0;
 /// Below this, its noise is a third of its signal or more, and it counts as broken.
 pub(crate) const BROKEN_DB: f64 = 10.0;
 
+/// Of a list, such as a detector's, this percentage of the entries must be found by both models. Those that score near
+/// the threshold or near a neighbour come and go with any noise.
+pub(crate) const LEAST_MATCHED: f64 = 70.0;
+
 /// An inner axis longer than this runs over places or time, not over kinds of value.
 const MAX_INNER_PARTS: usize = 16;
 /// The same for the first or last axis of a matrix or an image, where the channels are.

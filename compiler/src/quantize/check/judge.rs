@@ -77,7 +77,7 @@ impl<'a> Judge<'a> {
             exact.push(outputs);
             Ok(())
         })?;
-        let scorer = Scorer::new(reference, label_offset).allowing_other_sizes();
+        let scorer = Scorer::new(reference, label_offset);
         Ok(Self { samples, are_unseen: false, start: scorer.empty_scores(), scorer, exact, labels: Vec::new() })
     }
 

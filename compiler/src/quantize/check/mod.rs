@@ -8,7 +8,7 @@ pub(super) use judge::Judge;
 use qcc_ir::diagnostic::quoted;
 
 use crate::Quality;
-use crate::eval::{Scores, decibels};
+use crate::eval::{Entries, Scores, decibels};
 
 /// How close a quantized model is to its source. Its `Display` is what `qcc quantize` prints.
 #[derive(Clone, Debug)]
@@ -38,6 +38,7 @@ pub(super) struct Margin {
     pub top1_step: f64,
     /// How many values the output's figures rest on.
     pub values: usize,
+    pub entries: Option<Entries>,
 }
 
 impl Check {
@@ -47,6 +48,7 @@ impl Check {
             top1_points: output.top1_margin(),
             top1_step: output.top1_step(),
             values: output.value_count(),
+            entries: output.entries,
         };
         let labelled = scores.labelled().map(|labelled| labelled.name());
         Self {
@@ -76,16 +78,18 @@ impl Check {
 pub(super) fn figure(output: &Quality) -> String {
     let name = quoted(&output.name);
     let figure = match (output.equal, output.closeness_db.zip(output.sqnr_db), &output.worst_part) {
-        (Some(equal), ..) => format!("{name} {equal:.1}% equal"),
+        (Some(equal), ..) => return format!("{name} {equal:.1}% equal"),
         (_, Some((closeness, plain)), Some(part)) => {
             format!("{name} {} (for {part}; plain SQNR {})", decibels(closeness), decibels(plain))
         }
         (_, Some((closeness, _)), None) => format!("{name} {}", decibels(closeness)),
         _ => format!("{name} could not be compared"),
     };
-    match output.other_sizes {
-        0 => figure,
-        count => format!("{figure}; its size differs from float's on {count} of the samples"),
+    match (output.matched, output.other_sizes) {
+        _ if output.by_spectrum => format!("{figure}, by its spectrum and length"),
+        (Some(matched), _) => format!("{figure}; {matched:.1}% of its entries are found by both models"),
+        (None, 0) => figure,
+        (None, count) => format!("{figure}; its size differs from float's on {count} of the samples"),
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a model has to reach, and by how many decibels it falls short.
 
 use crate::Quality;
-use crate::eval::{BROKEN_DB, CLOSE_DB};
+use crate::eval::{BROKEN_DB, CLOSE_DB, Entries, LEAST_MATCHED};
 use crate::quantize::check::{Check, Margin};
 use crate::quantize::job::Job;
 
@@ -126,19 +126,28 @@ impl Aim {
             // An output that was never compared has not shown that it meets anything.
             worst = least + plain_margin - output.sqnr_db.unwrap_or(0.0);
         }
+        if let Some(Entries { all, paired }) = margin.entries.filter(|_| self.min_sqnr.or(self.closeness_db).is_some())
+        {
+            worst = worst.max(excess_db(all - paired, all, 1.0 - LEAST_MATCHED / 100.0));
+        }
         let Some(least) = self.closeness_db else { return worst };
         if let Some((closeness, sqnr)) = output.closeness_db.zip(output.sqnr_db) {
             let part_needs = if self.tolerates_noisy_parts { BROKEN_DB } else { least + part_margin };
             worst = worst.max(least + unasked_margin - sqnr).max(part_needs - closeness);
         }
-        if let Some(equal) = output.equal {
-            // One standard error fewer, so that a single flip among a few samples is no alarm.
-            let unequal = (1.0 - equal / 100.0) * margin.values as f64;
-            let share = (unequal - unequal.sqrt()).max(0.0) / margin.values.max(1) as f64;
-            worst = worst.max(10.0 * (share / UNEQUAL_SHARE).log10() + least - CLOSE_DB);
+        if let Some(equal) = output.equal.filter(|_| margin.entries.is_none()) {
+            let unequal = ((1.0 - equal / 100.0) * margin.values as f64).round() as usize;
+            worst = worst.max(excess_db(unequal, margin.values, UNEQUAL_SHARE) + least - CLOSE_DB);
         }
         worst
     }
+}
+
+/// By how many decibels `misses` among `count` exceed the share that is `allowed`.
+fn excess_db(misses: usize, count: usize, allowed: f64) -> f64 {
+    // One standard error fewer, so that a single flip among a few samples is no alarm.
+    let share = (misses as f64 - (misses as f64).sqrt()) / count.max(1) as f64;
+    10.0 * (share / allowed).log10()
 }
 
 /// The loss of top-1 in points, and its margin.

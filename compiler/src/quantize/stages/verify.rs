@@ -36,7 +36,7 @@ pub(super) const RAISE_PRECISION: Builtin = Builtin {
 
 pub(super) const CHECK_TARGET: Builtin = Builtin {
     name: "check-target",
-    summary: "Names the nodes that the target will refuse, and those in float where none may be",
+    summary: "Names the nodes that the target will refuse or run slowly, and those in float where none may be",
     applies: |_, job| job.goal != Goal::Simulation,
     run: check_target,
 };
@@ -57,6 +57,12 @@ fn check_target(graph: &mut Graph, job: &mut Job<'_>, _: &mut Context) -> Result
     }
     if let Some(warning) = target::refusals(job, graph) {
         job.warn(warning);
+    }
+    if target::name(job.options) == "cpu" {
+        match job.calibration.as_ref().and_then(|samples| samples.with_first_shapes(graph).ok()) {
+            Some(sized) => job.compiler.warn_of_slow_nodes(&sized),
+            None => job.compiler.warn_of_slow_nodes(graph),
+        }
     }
     Ok(())
 }

@@ -119,6 +119,16 @@ fn a_refusal_lists_everything_at_once_and_its_cut_works() {
     scratch.refuses("inspect m.onnx --cut-at score", &["no tensor `score`", "`scores`"]);
 }
 
+#[test]
+fn a_cut_that_would_lose_most_of_the_weights_is_not_suggested() {
+    let hint = |[before, after]: [usize; 2]| {
+        let file = File::of("1").weight("a", counting(&[before])).weight("b", counting(&[after, 1]));
+        let file = file.node("s = Add x a", &[]).node("t = vendor.Fancy s", &[]).node("y = Add t b", &[]);
+        file.saved().expect(1, "inspect m.onnx").1
+    };
+    assert!(hint([8, 2]).contains("--cut-at s") && !hint([2, 8]).contains("--cut-at"));
+}
+
 fn with_external_weights(location: &str, offset: &str) -> File {
     let entry = |key, value| named(key).bytes(2, value);
     let weights =

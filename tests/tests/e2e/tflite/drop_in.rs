@@ -79,6 +79,24 @@ fn a_file_with_signatures_that_are_not_read_is_not_rewritten_in_place() {
 }
 
 #[test]
+fn task_metadata_is_not_kept_for_another_layout_without_a_word() {
+    let mut file = File::default();
+    let x = file.input("photo", F32, &[1, 4, 4, 2]);
+    let y = file.output("y", F32);
+    file.operator(RELU, &[x], y, Vec::new());
+    file.metadata("TFLITE_METADATA", TASK_METADATA);
+    let scratch = Scratch::new();
+    scratch.write("app.tflite", file.bytes());
+    let mut graph: qcc::Graph =
+        "qir 1 %photo = input : f32[1,4,4,2] %y = max_pool(%photo) {kernel=[1, 1]} output y = %y".parse().unwrap();
+    *graph.metadata_mut() = Model::load(scratch.path("app.tflite")).unwrap().graph().metadata().clone();
+    let warnings = crate::stages::Warnings::default();
+    let turned = Model::from(graph).with_io_layout(qcc::Layout::Nchw).unwrap();
+    turned.save_with(scratch.path("turned.tflite"), &qcc::Progress::new(warnings.clone())).unwrap();
+    assert_mentions(&warnings.text(), &["`photo` has another shape or layout"]);
+}
+
+#[test]
 fn task_metadata_is_not_kept_for_other_ends_without_a_word() {
     let scratch = with_classifier();
     let warnings = scratch.expect(0, "opt app.tflite --cut-at logits -o cut.tflite").1;

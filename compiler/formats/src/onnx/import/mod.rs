@@ -69,7 +69,7 @@ pub(crate) fn load(path: &Path, options: &LoadOptions, registry: &Registry) -> R
             importer.refusals.add("an output that is a sequence".into(), name);
         }
     }
-    importer.refusals.into_result()?;
+    importer.refusals.into_result(&body)?;
 
     let mut graph = importer.builder.finish();
     for (name, value) in outputs.into_iter().zip(values.into_iter().flatten()) {

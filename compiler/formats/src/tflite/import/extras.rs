@@ -34,7 +34,14 @@ pub(super) fn source(file: &File<'_>, bytes: &[u8]) -> Result<Source> {
         source.add_entry(name, bytes);
     }
     if source.describes_ports() {
-        let port = |&index: &usize| Port { name: tensors::name(file, index), type_code: file.tensors[index].type_code };
+        let port = |&index: &usize| Port {
+            name: tensors::name(file, index),
+            type_code: file.tensors[index].type_code,
+            sizes: match file.tensors[index].shape[..] {
+                [_, a, b, c] => Some([a, b, c].map(|size| size as usize)),
+                _ => None,
+            },
+        };
         source.ports = file.inputs.iter().chain(&file.outputs).map(port).collect();
     }
     if let Some(archive) = archive::detached(bytes)? {

@@ -106,7 +106,16 @@ fn refuse_unsupported(file: &File<'_>, operators: &[&OperatorEntry<'_>]) -> Resu
     let error = Error::new(ErrorKind::Unsupported, format!("qcc cannot import {kinds} from TFLite"));
     let error = error.at_node(tensors::node_name(file, first.outputs[0]));
     let computed = first.inputs.iter().flatten().filter(|&&index| file.tensors[index].data.is_empty());
-    let names: Vec<_> = computed.take(MOST_SHOWN).map(|&index| tensors::node_name(file, index)).collect();
+    let cut: IndexMap<_, _> =
+        computed.take(MOST_SHOWN).map(|&index| (tensors::node_name(file, index), index)).collect();
+    let weight_bytes = |operators: &[&OperatorEntry<'_>]| -> usize {
+        let read: HashSet<_> = operators.iter().flat_map(|entry| entry.inputs.iter().flatten()).collect();
+        read.into_iter().map(|&index| file.tensors[index].data.len()).sum()
+    };
+    if 2 * weight_bytes(&operators_needed_for(file, &cut)) < weight_bytes(operators) {
+        return Err(error.with_help("convert the model without these"));
+    }
+    let names: Vec<_> = cut.into_keys().collect();
     if names.is_empty() {
         return Err(error.with_help("--cut-at NAMES keeps the model up to the tensors that you name"));
     }
