@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::UnaryKind;
 use crate::arithmetic::{Adder, Bounds, Store};
 use crate::{
-    Backward, Call, Clamp, DType, Entry, Error, Gradients, Grid, OpError, Operator, Role, Signature, Tensor,
+    Backward, Call, Clamp, DType, Dim, Entry, Error, Gradients, Grid, OpError, Operator, Role, Signature, Tensor,
     TensorType, Tensors, Types, attributes, broadcast_shapes, ensure, word_attribute,
 };
 
@@ -67,7 +67,8 @@ impl BinaryKind {
         }
     }
 
-    pub(super) fn on_floats(self, a: f64, b: f64) -> f64 {
+    #[doc(hidden)]
+    pub fn on_floats(self, a: f64, b: f64) -> f64 {
         match self {
             Add => a + b,
             Sub => a - b,
@@ -237,7 +238,8 @@ impl Operator for Binary {
             (_, Some((a, b)), _) => self.kind.on_integers(a, b).map_or(Entry::Unknown, Entry::Int),
             (Add, _, Some((a, b))) => a.plus(&b).into(),
             (Mul, _, Some((a, b))) => a.times(&b).into(),
-            (Div | FloorDiv, _, Some((a, b))) => a.divided_by(&b).into(),
+            (Div | FloorDiv, _, Some((a, b))) => a.floor_divided_by(&b).into(),
+            (Sub, _, Some((a, b))) if a.minus(&b) != Dim::UNKNOWN => a.minus(&b).into(),
             // Exporters test sizes against -1 before an expand.
             (Equal, ..) if a.dim().is_some() && b.int().is_some_and(|b| b < 0) => Entry::Int(0),
             _ => Entry::Unknown,

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Backward, Call, Clamp, Dim, ElemType, Error, Gradients, Granularity, Graph, Grid, NewNode, NodeId, OpError,
-    OperandRole, Operator, Role, Signature, Tensor, TensorType, Tensors, Types, Values, attributes, ensure,
+    OperandRole, Operator, Role, Signature, Tensor, TensorType, Tensors, Types, Value, Values, attributes, ensure,
 };
 
 /// A 1-D or 2-D transposed convolution of `x, weights, bias?`, with the layouts and the integer form of [`Conv`].
@@ -36,6 +36,9 @@ impl Default for ConvTranspose {
         Self::new(Window::default(), [0, 0], 1)
     }
 }
+
+/// Stands for a size that is not fixed. What is padded and cropped does not depend on the size.
+const PROBE: usize = 1 << 24;
 
 /// The height and width in a shape of 3 or 4 axes.
 fn plane(shape: &[usize]) -> [usize; 2] {
@@ -71,6 +74,22 @@ impl ConvTranspose {
             Padding::Same => [surplus / 2, size * stride],
             Padding::SameLower => [surplus - surplus / 2, size * stride],
         })
+    }
+
+    /// Moves the phases in the channels of `y` to their pixels. A reshape can leave only one size open, so it takes two.
+    fn spread_open(&self, graph: &mut Graph, name: &str, y: Value, channels: usize) -> Result<Value, Error> {
+        use Extent::{Axis, Fixed, Rest};
+        let [down, across] = self.window.stride.map(Fixed);
+        let (groups, each) = (Fixed(self.groups), Fixed(channels / self.groups));
+        if graph.ty(y).rank() == 3 {
+            let split = graph.add(name, Reshape::new([Axis(0), Axis(1), groups, across, each]), &[y])?;
+            let moved = graph.add(name, Transpose::new([0, 1, 3, 2, 4]), &[split])?;
+            return graph.add(name, Reshape::new([Axis(0), Rest, Fixed(channels)]), &[moved]);
+        }
+        let split = graph.add(name, Reshape::new([Axis(0), Axis(1), Axis(2), groups, down, across, each]), &[y])?;
+        let moved = graph.add(name, Transpose::new([0, 1, 4, 2, 5, 3, 6]), &[split])?;
+        let rows = graph.add(name, Reshape::new([Axis(0), Rest, Axis(3), across, Fixed(channels)]), &[moved])?;
+        graph.add(name, Reshape::new([Axis(0), Axis(1), Rest, Fixed(channels)]), &[rows])
     }
 
     /// The weights and bias of a plain convolution whose channels are `[group, phase down, phase across, channel]`.
@@ -131,12 +150,13 @@ impl Operator for ConvTranspose {
         let mut shape = x.shape.clone();
         shape[rank - 1] = sizes[0].into();
         for (dim, axis) in shape[1..rank - 1].iter_mut().zip(4 - rank..) {
-            const PROBE: usize = 1 << 24;
             let (stride, kernel) = (self.window.stride[axis], plane(&sizes)[axis]);
             *dim = match dim.fixed() {
                 Some(size) => self.place(axis, size, kernel)?[1].into(),
-                None if self.place(axis, PROBE, kernel)?[1] == PROBE * stride => dim.times(&stride.into()),
-                None => Dim::UNKNOWN,
+                None => {
+                    let extra = self.place(axis, PROBE, kernel)?[1] as i64 - (PROBE * stride) as i64;
+                    dim.times(&stride.into()).offset_by(extra)
+                }
             };
         }
         Ok(vec![TensorType::new(products::result_elem(signature, Some(0), &weights.shape[0])?, shape)])
@@ -184,7 +204,7 @@ impl Operator for ConvTranspose {
     }
 
     /// A plain convolution computes each phase of the stride as channels, which then move to their pixels.
-    /// The integers are the same. It needs constant parameters and a fixed height and width.
+    /// The integers are the same. It needs constant parameters.
     fn expand(&self, graph: &mut Graph, node: NodeId) -> Result<Option<Values>, Error> {
         let (source, name) = (graph[node].clone(), graph[node].name().to_owned());
         let constant = |index| source.operand(index).map(|value| graph.constant(value).cloned());
@@ -193,8 +213,8 @@ impl Operator for ConvTranspose {
         else {
             return Ok(None);
         };
-        let sizes = graph.ty(x).shape.iter().enumerate().map(|(axis, dim)| dim.fixed().or((axis == 0).then_some(1)));
-        let Some(sizes) = sizes.collect::<Option<Vec<_>>>() else { return Ok(None) };
+        let sizes: Vec<_> = graph.ty(x).shape.iter().map(|dim| dim.fixed().unwrap_or(PROBE)).collect();
+        let is_open = graph.ty(x).shape[1..sizes.len() - 1].iter().any(|dim| dim.fixed().is_none());
         let (input, kernel, stride) = (plane(&sizes), plane(weights.shape()), self.window.stride);
 
         let (mut pads, mut window) = ([0; 4], Window::default());
@@ -221,13 +241,19 @@ impl Operator for ConvTranspose {
             Reshape::new([Extent::Axis(0)].into_iter().chain(sizes.iter().copied().map(Extent::Fixed)))
         };
         let whole = [steps[0] * stride[0], steps[1] * stride[1], channels];
-        if stride != [1, 1] {
+        if stride != [1, 1] && is_open {
+            y = self.spread_open(graph, &name, y, channels)?;
+        } else if stride != [1, 1] {
             let split = [steps[0], steps[1], self.groups, stride[0], stride[1], channels / self.groups];
             y = graph.add(&name, batched(&split), &[y])?;
             y = graph.add(&name, Transpose::new([0, 1, 4, 2, 5, 3, 6]), &[y])?;
             y = graph.add(&name, batched(&whole[4 - rank..]), &[y])?;
         }
         if starts != [0, 0] || ends != [whole[0] as i64, whole[1] as i64] {
+            if is_open {
+                let from_end = |axis: usize| ends[axis] - whole[axis] as i64;
+                ends = [0, 1].map(from_end).map(|end| if end == 0 { i64::MAX } else { end });
+            }
             let crop = Slice::new((1..rank - 1).collect(), starts[4 - rank..].into(), ends[4 - rank..].into());
             y = graph.add(&name, crop, &[y])?;
         }

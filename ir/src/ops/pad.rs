@@ -88,7 +88,7 @@ impl Operator for Pad {
         );
         let grow = |(dim, [before, after]): (&Dim, &[i64; 2])| match dim.fixed() {
             Some(size) => size.checked_add_signed((before + after) as isize).map(Dim::from),
-            None => Some(if before + after == 0 { dim.clone() } else { Dim::UNKNOWN }),
+            None => Some(dim.offset_by(before + after)),
         };
         let shape: Option<Shape> = x.shape.iter().zip(&self.pads).map(grow).collect();
         Ok(vec![x.with_shape(

@@ -16,8 +16,13 @@ impl Range {
         ensure!(known(2) != Some(0.0), "its step is 0");
         Ok(match (known(0), known(1), known(2)) {
             (Some(start), Some(end), Some(step)) => (((end - start) / step).ceil() as usize).into(),
-            (Some(0.0), None, Some(1.0)) => {
-                signature.entries(1).ok().and_then(|end| end[0].dim()).unwrap_or(Dim::UNKNOWN)
+            (_, _, Some(1.0)) => {
+                let size = |index| signature.entries(index).ok().and_then(|entries| entries[0].dim());
+                match (known(0), size(0), size(1)) {
+                    (Some(0.0), _, Some(end)) => end,
+                    (_, Some(start), Some(end)) => end.minus(&start),
+                    _ => Dim::UNKNOWN,
+                }
             }
             _ => Dim::UNKNOWN,
         })

@@ -79,6 +79,10 @@ impl Operator for Slice {
             ty.shape[axis] = match (dim.fixed(), starts[position].int(), ends[position].int()) {
                 (Some(size), Some(start), Some(end)) => Self::resolve(size, start, end, step).1.into(),
                 (_, Some(0), Some(OPEN_END..)) if step == 1 => dim.clone(),
+                (_, Some(0), None) if step == 1 => match ends[position].dim() {
+                    Some(end) if dim.minus(&end) != Dim::UNKNOWN => end,
+                    _ => Dim::UNKNOWN,
+                },
                 _ => Dim::UNKNOWN,
             };
         }

@@ -103,6 +103,20 @@ impl Window {
         Ok([before, after, count])
     }
 
+    /// The number of results along an axis whose size is not fixed.
+    fn open_count(&self, axis: usize, size: &Dim, kernel: usize) -> Result<Dim, OpError> {
+        const PROBE: usize = 1 << 24;
+        let [before, after, _] = self.place(axis, PROBE, kernel)?;
+        let stride = self.stride[axis];
+        let span = (kernel - 1) * self.dilation[axis] + 1;
+        let extra = match self.padding {
+            Padding::Same | Padding::SameLower => stride as i64 - 1,
+            Padding::Explicit(_) if (self.ceil && stride > 1) || before.max(after) > PROBE => return Ok(Dim::UNKNOWN),
+            Padding::Explicit(_) => (before + after + stride) as i64 - span as i64,
+        };
+        Ok(size.offset_by(extra).floor_divided_by(&stride.into()))
+    }
+
     /// The shape of the result for the input `x`, with `channels` channels.
     pub fn result_shape(&self, x: &TensorType, kernel: [usize; 2], channels: Dim) -> Result<Shape, OpError> {
         ensure!(matches!(x.rank(), 3 | 4), "its input should have 3 or 4 axes, channels last, but is {}", x.summary());
@@ -112,11 +126,9 @@ impl Window {
         let mut shape = x.shape.clone();
         shape[x.rank() - 1] = channels;
         for (dim, axis) in shape[1..x.rank() - 1].iter_mut().zip(4 - x.rank()..) {
-            const PROBE: usize = 1 << 24;
             *dim = match dim.fixed() {
                 Some(size) => self.place(axis, size, kernel[axis])?[2].into(),
-                None if self.place(axis, PROBE, kernel[axis])?[2] == PROBE && self.stride[axis] == 1 => dim.clone(),
-                None => Dim::UNKNOWN,
+                None => self.open_count(axis, dim, kernel[axis])?,
             };
         }
         Ok(shape)

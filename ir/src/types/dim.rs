@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::formula::Formula;
 use crate::OpError;
 use crate::text::Name;
 
@@ -14,7 +15,8 @@ pub type Shape = SmallVec<[Dim; 4]>;
 /// Repeated squaring of a size would otherwise grow a product without bound.
 const MAX_SYMBOLS: usize = 16;
 
-/// The size of an axis: a number, a number times symbols, or unknown until the model runs.
+/// The size of an axis: a number, a formula in symbols such as `past+sequence` or `height/2`, or unknown until the
+/// model runs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Dim(Size);
 
@@ -23,6 +25,8 @@ enum Size {
     Fixed(usize),
     /// The symbols are sorted, and there is at least one.
     Product(usize, Arc<[String]>),
+    /// A sum or a quotient.
+    Formula(Arc<Formula>),
     Unknown,
 }
 
@@ -46,12 +50,32 @@ impl Dim {
         Self(Size::Product(factor, symbols.into()))
     }
 
-    /// The number and the symbols that this is the product of, unless it is unknown.
+    fn from_formula(formula: Option<Formula>) -> Self {
+        let Some(formula) = formula else { return Self::UNKNOWN };
+        match formula.as_product() {
+            Some((factor, symbols)) => factor.try_into().map_or(Self::UNKNOWN, |n| Self::from_parts(n, symbols)),
+            None => Self(Size::Formula(Arc::new(formula))),
+        }
+    }
+
+    fn formula(&self) -> Option<Formula> {
+        if let Size::Formula(formula) = &self.0 {
+            return Some(Formula::clone(formula));
+        }
+        let (factor, symbols) = self.parts()?;
+        Some(Formula::product(factor.try_into().ok()?, symbols))
+    }
+
+    fn combined(&self, other: &Self, combine: impl FnOnce(Formula, &Formula) -> Option<Formula>) -> Self {
+        Self::from_formula(self.formula().zip(other.formula()).and_then(|(own, other)| combine(own, &other)))
+    }
+
+    /// The number and the symbols that this is the product of, unless it is a sum, a quotient or unknown.
     pub fn parts(&self) -> Option<(usize, &[String])> {
         match &self.0 {
             Size::Fixed(size) => Some((*size, &[])),
             Size::Product(factor, symbols) => Some((*factor, symbols)),
-            Size::Unknown => None,
+            Size::Formula(_) | Size::Unknown => None,
         }
     }
 
@@ -97,32 +121,50 @@ impl Dim {
     /// The product of two sizes. It saturates, which the limit on elements then catches.
     pub fn times(&self, other: &Self) -> Self {
         match self.parts().zip(other.parts()) {
+            Some(((a, []), (b, []))) => a.saturating_mul(b).into(),
             Some(((a, left), (b, right))) => Self::from_parts(a.saturating_mul(b), [left, right].concat()),
-            None => Self::UNKNOWN,
+            None => self.combined(other, |own, other| own.times(other)),
         }
     }
 
-    /// The sum of two sizes, or unknown where that is not a product.
+    /// The sum of two sizes.
     pub fn plus(&self, other: &Self) -> Self {
-        match self.parts().zip(other.parts()) {
-            Some(((a, left), (b, right))) if left == right => Self::from_parts(a.saturating_add(b), left.to_vec()),
-            _ if other.is(0) => self.clone(),
-            _ if self.is(0) => other.clone(),
-            _ => Self::UNKNOWN,
+        match self.fixed().zip(other.fixed()) {
+            Some((a, b)) => a.saturating_add(b).into(),
+            None => self.combined(other, Formula::plus),
         }
+    }
+
+    /// The difference, or unknown unless `other` is certainly no greater.
+    pub(crate) fn minus(&self, other: &Self) -> Self {
+        self.combined(other, |own, other| own.minus(other).filter(Formula::is_never_negative))
+    }
+
+    /// This size and `offset`, where the caller has another reason to know that the sum is not negative.
+    pub(crate) fn offset_by(&self, offset: i64) -> Self {
+        Self::from_formula(self.formula().and_then(|own| own.plus(&Formula::number(offset))))
     }
 
     /// The quotient, or unknown unless `divisor` certainly divides this.
     pub fn divided_by(&self, divisor: &Self) -> Self {
-        let quotient = || {
-            let ((factor, symbols), (by, cancelled)) = self.parts().zip(divisor.parts())?;
-            let mut symbols = symbols.to_vec();
-            for name in cancelled {
-                symbols.remove(symbols.iter().position(|symbol| symbol == name)?);
-            }
-            (factor.checked_rem(by)? == 0).then(|| Self::from_parts(factor / by, symbols))
-        };
-        quotient().unwrap_or(Self::UNKNOWN)
+        match self.fixed().zip(divisor.fixed()) {
+            Some((a, b)) if a.checked_rem(b) == Some(0) => (a / b).into(),
+            Some(_) => Self::UNKNOWN,
+            None => self.combined(divisor, Formula::divided_by),
+        }
+    }
+
+    /// The quotient, rounded down.
+    pub fn floor_divided_by(&self, divisor: &Self) -> Self {
+        match divisor.fixed().and_then(|divisor| i64::try_from(divisor).ok()) {
+            Some(divisor @ 1..) => Self::from_formula(self.formula().and_then(|own| own.floor_divided(divisor))),
+            _ => self.divided_by(divisor),
+        }
+    }
+
+    /// The size when each symbol stands for what `symbol` gives. `None` if it is unknown, or no size comes out.
+    pub fn value(&self, symbol: impl Fn(&str) -> usize) -> Option<usize> {
+        self.fixed().or_else(|| self.formula()?.value(&symbol)?.try_into().ok())
     }
 
     /// The product of many sizes.
@@ -151,6 +193,10 @@ impl From<&Dim> for Dim {
 
 impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A formula reads back as one name, so the text form needs no syntax for it.
+        if let Size::Formula(formula) = &self.0 {
+            return write!(f, "{}", Name(&formula.to_string()));
+        }
         let Some((factor, symbols)) = self.parts() else { return f.write_str("?") };
         let number = (factor != 1 || symbols.is_empty()).then(|| factor.to_string());
         let words: Vec<_> = number.into_iter().chain(symbols.iter().map(|name| Name(name).to_string())).collect();

@@ -2,6 +2,7 @@
 
 mod dim;
 mod dtype;
+mod formula;
 mod grid;
 
 use std::fmt;
@@ -121,7 +122,15 @@ impl TensorType {
 
     /// The number of elements, if every dimension is a number.
     pub fn element_count(&self) -> Option<usize> {
-        Dim::product(&self.shape).fixed()
+        let mut count = 1usize;
+        for dim in &self.shape {
+            match dim.fixed() {
+                Some(size) => count = count.saturating_mul(size),
+                None if self.shape.iter().any(|dim| dim.is(0)) => return Dim::product(&self.shape).fixed(),
+                None => return None,
+            }
+        }
+        Some(count)
     }
 
     /// The dimension of `axis`, or an error if there is no such axis.
