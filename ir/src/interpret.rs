@@ -2,8 +2,13 @@
 
 use std::collections::HashMap;
 
+use smallvec::SmallVec;
+
 use crate::operator::{Fact, Operand};
-use crate::{Call, ElemType, Error, Graph, Node, NodeId, OpError, Operator, Rounding, Signature, Tensor, Tensors};
+use crate::{
+    Call, ElemType, Error, Graph, Node, NodeId, OpError, Operator, Rounding, Signature, Tensor, TensorType, Tensors,
+    Types,
+};
 
 /// Runs `graph` on one tensor for each input, and returns its outputs.
 pub fn interpret(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
@@ -45,6 +50,21 @@ pub fn interpret_with(
 /// The results of one node for these operand values.
 pub fn evaluate_node(node: &Node, operands: &[Option<&Tensor>], rounding: Rounding) -> Result<Tensors, Error> {
     evaluate(node.op(), operands, &node.result_elems(), rounding).map_err(|cause| cause.at(node.name()))
+}
+
+/// An operand's type in one run, and its value if that is at hand.
+pub type SizedOperand<'a> = (&'a TensorType, Option<&'a Tensor>);
+
+/// The types of one node's results for these operands. A size that depends on a value that is not given stays unknown.
+pub fn infer_node(node: &Node, operands: &[Option<SizedOperand<'_>>]) -> Result<Types, Error> {
+    let fact = |slot: &Option<SizedOperand<'_>>| Some(Fact::Exact(slot.as_ref()?.1?.clone()));
+    let facts: SmallVec<[_; 4]> = operands.iter().map(fact).collect();
+    let mut typed = SmallVec::<[_; 4]>::new();
+    typed.extend(
+        operands.iter().zip(&facts).map(|(slot, fact)| slot.map(|(ty, _)| Operand { ty, fact: fact.as_ref() })),
+    );
+    let declared: SmallVec<[_; 2]> = node.types().iter().map(|ty| ty.elem.clone()).collect();
+    Signature { operands: &typed, declared: &declared }.infer(node.op()).map_err(|cause| cause.at(node.name()))
 }
 
 pub(crate) fn evaluate(

@@ -48,6 +48,7 @@ pub use types::{DType, Dim, ElemType, Granularity, Grid, Shape, Storage, TensorT
 pub use {
     error::nearest_names,
     identity::OperatorKey,
+    interpret::{SizedOperand, infer_node},
     residual::ResidualAdd,
     tensor::{check_memory, contiguous_strides, for_each_offset},
 };

@@ -19,7 +19,16 @@ pub trait Backend: Send + Sync {
         Rules::default()
     }
 
-    /// Runs the back end's own passes. The graph has fixed input shapes; its inputs and outputs must stay as they are.
+    /// Whether one program serves inputs of every size, so that a graph is prepared and compiled with its symbolic shapes.
+    ///
+    /// By default a session fixes the input shapes first, and compiles again for each that it meets.
+    fn takes_open_shapes(&self) -> bool {
+        false
+    }
+
+    /// Runs the back end's own passes. The graph's inputs and outputs must stay as they are.
+    ///
+    /// The input shapes are fixed, unless the back end [takes open ones](Self::takes_open_shapes).
     fn prepare(&self, graph: Graph) -> Result<Graph, Error> {
         Ok(graph)
     }

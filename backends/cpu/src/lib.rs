@@ -1,12 +1,14 @@
 //! The CPU back end of qcc.
 //!
-//! Compiling picks a kernel for each node and packs its weights. The result is a list of steps over one arena, so a
-//! run allocates nothing but its outputs. A node that has no kernel runs by its reference evaluation, and the program's
-//! remarks say so.
+//! Compiling picks a kernel for each node, once, on shapes that may be symbolic. A run at new sizes only works out each
+//! step's shapes and strides. Steps write to buffers that an executor keeps, so a run allocates nothing but its outputs.
+//! A node that has no kernel runs by its reference evaluation, and the program's remarks say so.
 
 mod context;
 mod executor;
 mod plan;
+mod remarks;
+mod sizes;
 mod step;
 mod steps;
 mod weights;
@@ -69,7 +71,13 @@ impl Backend for Cpu {
         rules
     }
 
+    fn takes_open_shapes(&self) -> bool {
+        true
+    }
+
     fn compile(&self, graph: &Graph, options: &CompileOptions) -> Result<Arc<dyn Program>, Error> {
-        plan::compile(&context::Context::new(graph, self.isa, &self.weights), options.threads)
+        self.weights.forget_unused();
+        let plan = plan::Plan::new(context::Analysis::new(graph.clone(), self.clone(), Arc::default()))?;
+        Ok(Arc::new(executor::CpuProgram { plan, threads: options.threads }))
     }
 }

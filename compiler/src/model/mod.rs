@@ -4,6 +4,7 @@ mod batch_axis;
 mod edge_layout;
 mod float_ops;
 mod masks;
+mod shared_sizes;
 mod slow_nodes;
 mod summary;
 
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 pub(crate) use edge_layout::{Turn, turn_between, with_turned_edges};
 pub(crate) use float_ops::float_nodes;
 use qcc_ir::{Graph, Registry, TensorType};
+pub(crate) use shared_sizes::SharedSizes;
 pub(crate) use slow_nodes::with_free_sizes;
 pub(crate) use summary::weight_kind;
 pub use summary::{PortSummary, Summary};

@@ -1,4 +1,4 @@
-//! From a graph with free dimensions to a program for particular inputs.
+//! From a graph with free dimensions to a program, for all inputs or for particular ones.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -6,10 +6,11 @@ use std::sync::Arc;
 use qcc_backend::{Backend, CompileOptions, Program, legalize};
 use qcc_ir::ops::ShapeOf;
 use qcc_ir::settings::Rules;
-use qcc_ir::{Binding, ElemType, Graph, NodeId, OperandRole, Tensor, Value};
+use qcc_ir::{Binding, Graph, NodeId, OperandRole, Tensor, TensorType, Value};
 use qcc_passes::Pipeline;
 use qcc_passes::quantize::Lower;
 
+use crate::model::SharedSizes;
 use qcc_ir::diagnostic::{Error, Result, quoted};
 
 /// An input with more elements than this is data, even if a shape depends on it.
@@ -18,8 +19,8 @@ const MAX_DECIDING_ELEMENTS: usize = 64;
 pub(super) struct Compiled {
     pub program: Arc<dyn Program>,
     pub threads: usize,
-    graph: Graph,
-    inputs: Vec<(ElemType, Binding)>,
+    inputs: Vec<(TensorType, Binding)>,
+    shared: SharedSizes,
 }
 
 pub(crate) fn clean_up(graph: Graph, rules: &Rules) -> Result<Graph> {
@@ -28,6 +29,16 @@ pub(crate) fn clean_up(graph: Graph, rules: &Rules) -> Result<Graph> {
 }
 
 impl Compiled {
+    /// One program for inputs of every size, from a back end that takes open shapes.
+    pub fn general(graph: &Graph, backend: &Arc<dyn Backend>, threads: usize) -> Result<Self> {
+        let _span = tracing::info_span!("compile", name = %backend.name()).entered();
+        let inputs = graph.inputs().iter().map(|&input| (graph.ty(input).clone(), Binding::Free)).collect();
+        let options = CompileOptions::default().with_threads(threads);
+        let program = backend.compile(&legalize(&**backend, graph.clone())?, &options)?;
+        Ok(Self { program, threads, inputs, shared: SharedSizes::of(graph) })
+    }
+
+    /// A program for inputs like these.
     pub fn new(general: &Graph, backend: &Arc<dyn Backend>, inputs: &[Tensor], threads: usize) -> Result<Self> {
         let _span = tracing::info_span!("compile", name = %backend.name()).entered();
         check_shapes(general, inputs)?;
@@ -40,48 +51,57 @@ impl Compiled {
         }
         let graph = legalize(&**backend, graph)?;
         let program = backend.compile(&graph, &CompileOptions::default().with_threads(threads))?;
-        let inputs = inputs.iter().map(|input| input.elem().clone()).zip(bindings).collect();
-        Ok(Self { program, threads, graph, inputs })
+        let inputs = inputs.iter().map(|input| input.ty()).zip(bindings).collect();
+        Ok(Self { program, threads, inputs, shared: SharedSizes::default() })
     }
 
     pub fn takes(&self, inputs: &[Tensor]) -> bool {
-        let fits = |((elem, binding), given): (&(ElemType, Binding), &Tensor)| match binding {
+        let fits = |((ty, binding), given): (&(TensorType, Binding), &Tensor)| match binding {
             Binding::Value(value) => value == given,
-            Binding::Shape(shape) => shape == given.shape() && elem == given.elem(),
-            _ => false,
+            _ => {
+                let mut sizes = ty.shape.iter().zip(given.shape());
+                ty.elem == *given.elem()
+                    && ty.rank() == given.rank()
+                    && sizes.all(|(dim, &size)| dim.fixed().is_none_or(|own| own == size))
+            }
         };
-        self.inputs.len() == inputs.len() && self.inputs.iter().zip(inputs).all(fits)
+        self.inputs.len() == inputs.len()
+            && self.inputs.iter().zip(inputs).all(fits)
+            && self.shared.broken_by(inputs).is_none()
     }
 
     /// The first input whose value this program was made for.
     pub fn first_bound_value(&self) -> Option<usize> {
         self.inputs.iter().position(|(_, binding)| matches!(binding, Binding::Value(_)))
     }
-
-    pub fn memory_bytes(&self) -> u64 {
-        let (graph, order) = (&self.graph, self.graph.live_order());
-        let size =
-            |value: Value| (graph.ty(value).element_count().unwrap_or(0) * graph.ty(value).elem.dtype().size()) as u64;
-        let is_weight = |id: &NodeId| graph.constant(id.value()).is_some();
-        let mut last_reader = HashMap::new();
-        order.iter().for_each(|&id| last_reader.extend(graph[id].present_operands().map(|operand| (operand, id))));
-        last_reader.retain(|value, _| !graph.is_output(*value) && !is_weight(&value.node()));
-        let (mut alive, mut peak) = (0, 0);
-        for &id in order.iter().filter(|id| !is_weight(id)) {
-            alive += graph.results(id).into_iter().map(size).sum::<u64>();
-            peak = alive.max(peak);
-            for operand in graph[id].present_operands() {
-                if last_reader.get(&operand) == Some(&id) {
-                    last_reader.remove(&operand);
-                    alive -= size(operand);
-                }
-            }
-        }
-        peak + order.iter().filter(|id| is_weight(id)).map(|id| size(id.value())).sum::<u64>()
-    }
 }
 
-fn check_shapes(graph: &Graph, inputs: &[Tensor]) -> Result<()> {
+/// The bytes of the weights, and of the most tensors that are alive at once, for inputs like these.
+pub(super) fn memory_bytes(general: &Graph, inputs: &[Tensor]) -> Result<u64> {
+    check_shapes(general, inputs)?;
+    let (graph, _) = specialise(general, inputs)?;
+    let order = graph.live_order();
+    let size =
+        |value: Value| (graph.ty(value).element_count().unwrap_or(0) * graph.ty(value).elem.dtype().size()) as u64;
+    let is_weight = |id: &NodeId| graph.constant(id.value()).is_some();
+    let mut last_reader = HashMap::new();
+    order.iter().for_each(|&id| last_reader.extend(graph[id].present_operands().map(|operand| (operand, id))));
+    last_reader.retain(|value, _| !graph.is_output(*value) && !is_weight(&value.node()));
+    let (mut alive, mut peak) = (0, 0);
+    for &id in order.iter().filter(|id| !is_weight(id)) {
+        alive += graph.results(id).into_iter().map(size).sum::<u64>();
+        peak = alive.max(peak);
+        for operand in graph[id].present_operands() {
+            if last_reader.get(&operand) == Some(&id) {
+                last_reader.remove(&operand);
+                alive -= size(operand);
+            }
+        }
+    }
+    Ok(peak + order.iter().filter(|id| is_weight(id)).map(|id| size(id.value())).sum::<u64>())
+}
+
+pub(super) fn check_shapes(graph: &Graph, inputs: &[Tensor]) -> Result<()> {
     let mut pairs = graph.inputs().iter().zip(inputs);
     let Some((&input, given)) = pairs.find(|(input, given)| !graph.ty(**input).is_compatible(&given.ty())) else {
         return Ok(());

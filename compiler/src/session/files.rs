@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use super::Session;
+use super::compile::Compiled;
 use qcc_formats::files::write_all_atomically;
 use qcc_ir::diagnostic::{Error, ErrorKind, InFile, Result, quoted};
 
@@ -32,7 +33,8 @@ impl Session {
             ));
             return Err(self.model.blame(error.with_help("give them with `--shape`")));
         }
-        let compiled = self.compiled(&self.example_inputs()?, self.threads)?;
+        let compiled = Compiled::new(self.model.graph(), &self.backend, &self.example_inputs()?, self.threads);
+        let compiled = compiled.map_err(|error| self.model.blame(error))?;
         if let Some(input) = compiled.first_bound_value() {
             let cause = format!(
                 "the value of input {} decides a shape, and generated code needs fixed sizes",

@@ -1,4 +1,4 @@
-//! Running a model: programs compiled for each input shape as it is met.
+//! Running a model: one program for all sizes or, where the back end needs it, one for each input shape.
 
 mod compile;
 mod fallback;
@@ -7,6 +7,7 @@ mod runner;
 mod stepper;
 mod timing;
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -15,16 +16,17 @@ pub(crate) use compile::clean_up;
 use fallback::WithFallback;
 use qcc_backend::Backend;
 use qcc_cpu::Isa;
-use qcc_ir::Tensor;
+use qcc_ir::{Graph, Tensor};
 use runner::Active;
 pub use runner::Runner;
 pub(crate) use stepper::Stepper;
 pub(crate) use timing::time_in_turns;
 pub use timing::{Latency, Step};
 
+use crate::model::SharedSizes;
 use crate::parallel::{available_threads, in_order};
 use crate::{Compiler, Machine, Model, Port, Progress, Samples};
-use qcc_ir::diagnostic::Result;
+use qcc_ir::diagnostic::{Result, quoted};
 
 /// How many programs, each for its own input shapes, are kept.
 const CACHED_PROGRAMS: usize = 32;
@@ -69,6 +71,8 @@ impl SessionOptions {
 pub struct Session {
     /// Cleaned up once, so that the programs for different shapes share the same weights.
     model: Model,
+    /// The graph before that, if two input axes have one name. Cleaning up takes them to be equal, and they may not be.
+    source: Option<Graph>,
     inputs: Vec<Port>,
     backend: Arc<dyn Backend>,
     isa: Isa,
@@ -97,6 +101,7 @@ impl Session {
         let graph = clean_up(model.graph().clone(), &backend.rules()).map_err(|error| model.blame(error))?;
         Ok(Self {
             model: model.with_graph(graph),
+            source: Some(model.graph()).filter(|graph| !SharedSizes::of(graph).is_empty()).cloned(),
             inputs: model.inputs(),
             backend,
             isa: compiler.isa(),
@@ -193,7 +198,7 @@ impl Session {
 
     /// The bytes of the weights, and of the most tensors that are alive at once, for inputs like these.
     pub fn memory_bytes(&self, inputs: &[Tensor]) -> Result<u64> {
-        Ok(self.compiled(&self.converted(inputs)?, self.threads)?.memory_bytes())
+        compile::memory_bytes(self.model.graph(), &self.converted(inputs)?).map_err(|error| self.model.blame(error))
     }
 
     fn converted(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -210,14 +215,35 @@ impl Session {
         let known = programs.iter().position(|compiled| compiled.threads == threads && compiled.takes(inputs));
         let compiled = match known.and_then(|place| programs.remove(place)) {
             Some(compiled) => compiled,
-            None => {
-                let compiled = Compiled::new(self.model.graph(), &self.backend, inputs, threads);
-                Arc::new(compiled.map_err(|error| self.model.blame(error))?)
-            }
+            None => Arc::new(self.compile(inputs, threads).map_err(|error| self.model.blame(error))?),
         };
         programs.truncate(CACHED_PROGRAMS - 1);
         programs.push_front(compiled.clone());
         Ok(compiled)
+    }
+
+    fn compile(&self, inputs: &[Tensor], threads: usize) -> Result<Compiled> {
+        compile::check_shapes(self.model.graph(), inputs)?;
+        let graph = self.graph_for(inputs)?;
+        match self.backend.takes_open_shapes() {
+            true => Compiled::general(&graph, &self.backend, threads),
+            false => Compiled::new(&graph, &self.backend, inputs, threads),
+        }
+    }
+
+    fn graph_for(&self, inputs: &[Tensor]) -> Result<Cow<'_, Graph>> {
+        let shared = SharedSizes::of(self.model.graph());
+        let Some((source, name)) = self.source.as_ref().zip(shared.broken_by(inputs)) else {
+            return Ok(Cow::Borrowed(self.model.graph()));
+        };
+        if ["qcc_version", "compiled_by"].iter().any(|&key| source.metadata().contains_key(key)) {
+            self.progress.warn(format!(
+                "the axes called {} differ in size, but the model was simplified with them equal, so its results may be \
+                 wrong; run its source, or quantize that on samples in which they differ",
+                quoted(name)
+            ));
+        }
+        Ok(Cow::Owned(clean_up(SharedSizes::parted(source, |_| true)?, &self.backend.rules())?))
     }
 
     /// For a program that has worked. Remarks on one that cannot run would only hide the reason.

@@ -1,159 +1,238 @@
-//! From a graph to a list of steps.
+//! From a graph to a list of actions that serves every size.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+mod buffers;
+mod choose;
+mod schedule;
+
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use qcc_backend::{Backend, CompileOptions, Error, Executor, MemoryPlan, Place, Program, Reference, StepProfile};
-use qcc_backend::{byte_size, schedule};
-use qcc_ir::fixed_point::has_own_formula;
-use qcc_ir::{NodeId, Tensor, TensorType, Value};
+use buffers::Buffers;
+use qcc_backend::{Backend, Error};
+use qcc_ir::{Graph, NodeId, Tensor, Value};
+use schedule::{Schedule, is_small, viewed};
+use smallvec::SmallVec;
 
-use crate::context::Context;
-use crate::executor::CpuExecutor;
-use crate::step::{Planned, Step};
-use crate::steps;
-
-/// Offers a step for a node, or declines. No operand or result of the node is empty.
-type Chooser = fn(&Context<'_>, NodeId) -> Option<Planned>;
-
-/// The first offer is taken, so those that fuse several nodes come first.
-const CHOOSERS: &[Chooser] = &[
-    steps::transformer::plan,
-    steps::product::plan,
-    steps::integer::plan_leaky,
-    steps::per_tensor::plan_quantize,
-    steps::planar::plan,
-    steps::table::plan_chain,
-    steps::elementwise::plan,
-    steps::half::plan,
-    steps::table::plan,
-    steps::plain::plan,
-    steps::fake_quant::plan,
-    steps::float::plan_weight_gradient,
-    steps::resize::plan,
-    steps::pool::plan,
-    steps::reduce::plan,
-    steps::reduce::plan_search,
-    steps::recurrent::plan,
-    steps::movement::plan,
-    steps::gather::plan,
-];
+use crate::context::{Analysis, Context};
+use crate::sizes::Entry;
+use crate::step::Planned;
 
 /// Where a value's bytes are during a run.
-pub(crate) enum Slot {
+#[derive(Clone)]
+pub(crate) enum Place {
     Input(usize),
     Constant(Tensor),
-    Arena(Range<usize>),
+    /// In the entry of this number.
+    Known(usize),
+    Buffer(usize),
 }
 
-pub(crate) struct PlacedStep {
-    pub step: Box<dyn Step>,
-    pub reads: Vec<Slot>,
-    /// Each result's position and its bytes in the arena, in the order of their addresses.
-    pub writes: Vec<(usize, Range<usize>)>,
-    pub label: StepProfile,
+/// A value, by its [number](Context::number), and its place.
+#[derive(Clone)]
+pub(crate) struct Placed {
+    pub number: usize,
+    pub place: Place,
+}
+
+/// A node, with the numbers of its operands and of its first result.
+pub(crate) struct Numbered {
+    pub id: NodeId,
+    pub operands: SmallVec<[Option<usize>; 4]>,
+    pub result: usize,
+}
+
+pub(crate) struct Stage {
+    pub node: Numbered,
+    pub planned: Planned,
+    pub reads: Vec<Placed>,
+    /// The buffer of each result.
+    pub writes: SmallVec<[usize; 2]>,
+    /// The nodes whose work it does, producers first.
+    pub covered: Vec<NodeId>,
+    /// Their operands. The step is bound again when one of these changes.
+    pub watched: Vec<usize>,
+    pub is_open: bool,
+    /// Whether it depends on sizes alone, as a table of positions does. It then runs only when they change.
+    pub is_steady: bool,
+}
+
+pub(crate) enum Action {
+    /// Works out the types of a node that has no step of its own, if an operand has changed.
+    Infer(Numbered),
+    /// Evaluates arithmetic on shapes, if an operand has changed.
+    Measure(Numbered),
+    /// Copies out a small value that may decide a size.
+    Look(Placed),
+    /// Runs the stage at this position.
+    Run(usize),
 }
 
 pub(crate) struct Plan {
-    pub steps: Vec<PlacedStep>,
-    pub inputs: Vec<(String, TensorType)>,
-    pub outputs: Vec<(Slot, TensorType, Vec<usize>)>,
-    pub arena_size: usize,
-    pub threads: usize,
+    pub analysis: Analysis,
+    pub actions: Vec<Action>,
+    pub stages: Vec<Stage>,
+    /// What is known of each value before any run.
+    pub entries: Vec<Entry>,
+    /// The inputs' numbers.
+    pub inputs: Vec<usize>,
+    pub outputs: Vec<Placed>,
+    pub buffer_count: usize,
 }
 
-pub(crate) fn compile(cx: &Context<'_>, threads: usize) -> Result<Arc<dyn Program>, Error> {
-    let graph = cx.graph;
-    let is_open = |&id: &NodeId| graph[id].types().iter().any(|ty| ty.element_count().is_none());
-    if let Some(open) = graph.live_order().into_iter().find(is_open) {
-        let program = Reference.compile(graph, &CompileOptions::default())?;
-        return Ok(Arc::new(Unplanned { program, node: graph[open].name().to_owned() }));
+impl Context<'_> {
+    /// The plan for a graph that a step of this one runs. The two share packed weights and remarks.
+    pub fn inner_plan(&self, graph: Graph) -> Result<Arc<Plan>, Error> {
+        let Analysis { cpu, remarks, .. } = self.analysis;
+        Plan::new(Analysis::new(cpu.prepare(graph)?, cpu.clone(), remarks.clone()))
     }
+}
 
-    let mut stages = schedule(graph, |id| {
-        let planned = (!cx.is_constant(id.value())).then(|| choose(cx, id));
-        let reads = planned.iter().flat_map(|planned| &planned.reads).copied();
-        let reads = reads.filter(|&value| !cx.is_constant(value)).collect();
-        Ok::<_, Error>((planned, reads))
-    })?;
-    stages.retain(|(planned, _)| planned.is_some());
-    let memory = MemoryPlan::new(graph, stages.iter().map(|(_, stage)| stage))?;
-    let slot = |value: Value| -> Result<Slot, Error> {
-        let value = if cx.is_constant(value) { value } else { memory.owner(value) };
-        Ok(match (!cx.is_constant(value)).then(|| memory.place(value)) {
-            Some(Place::Input(index)) => Slot::Input(index),
-            Some(Place::Arena(start)) => Slot::Arena(start..start + byte_size(graph, value)?),
-            Some(Place::Constant(_)) | None => Slot::Constant(cx.fold(value)?),
-        })
-    };
-
-    let mut steps = Vec::with_capacity(stages.len());
-    for (planned, id) in stages.into_iter().filter_map(|(planned, stage)| Some((planned?, stage.node))) {
-        let mut writes = Vec::new();
-        for result in graph.results(id) {
-            let Slot::Arena(range) = slot(result)? else { unreachable!("a stage's results are in the arena") };
-            writes.push((result.index(), range));
+impl Plan {
+    pub fn new(analysis: Analysis) -> Result<Arc<Self>, Error> {
+        let cx = analysis.context();
+        let mut planner = Planner::new(cx);
+        for &id in &analysis.order {
+            planner.add(id)?;
         }
-        writes.sort_by_key(|(_, range)| range.start);
-        let shown = &graph[planned.shown_as.unwrap_or(id)];
-        let mut label = StepProfile::new(shown.name(), shown.op().name(), planned.kernel, Default::default());
-        label.macs = planned.macs;
-        let reads = planned.reads.into_iter().map(slot).collect::<Result<_, _>>()?;
-        steps.push(PlacedStep { step: planned.step, reads, writes, label });
+        let outputs = cx.graph.outputs().iter().map(|output| planner.placed(output.value)).collect::<Result<_, _>>()?;
+        let inputs = cx.graph.inputs().iter().map(|&input| cx.number(input)).collect();
+        let Planner { actions, stages, entries, buffers, .. } = planner;
+        Ok(Arc::new(Self { analysis, actions, stages, entries, inputs, outputs, buffer_count: buffers.count() }))
     }
-    let input = |&value: &Value| (graph.value_name(value).to_owned(), graph.ty(value).clone());
-    let output = |value: Value| Ok::<_, Error>((slot(value)?, graph.ty(value).clone(), cx.shape(value)));
-    Ok(Arc::new(Plan {
-        steps,
-        inputs: graph.inputs().iter().map(input).collect(),
-        outputs: graph.outputs().iter().map(|named| output(named.value)).collect::<Result<_, _>>()?,
-        arena_size: memory.size(),
-        threads,
-    }))
 }
 
-fn choose(cx: &Context<'_>, id: NodeId) -> Planned {
-    // A table is filled by the reference evaluation, so it serves any formula.
-    let choosers = if has_own_formula(cx.graph, id) { &[steps::table::plan as Chooser] } else { CHOOSERS };
-    let offer = cx.has_no_empty_tensor(id).then(|| choosers.iter().find_map(|chooser| chooser(cx, id))).flatten();
-    let offer = offer.filter(|planned| planned.reads.iter().all(|&value| cx.len(value) > 0));
-    offer.unwrap_or_else(|| steps::reference::plan(cx, id))
+struct Planner<'a> {
+    cx: Context<'a>,
+    schedule: Schedule,
+    /// For each reshaped value, the one whose bytes it shares.
+    owners: HashMap<Value, Value>,
+    /// The last node whose step reads each owner. `None` keeps it to the end.
+    last_readers: HashMap<Value, Option<NodeId>>,
+    places: HashMap<Value, Place>,
+    steady: HashSet<NodeId>,
+    buffers: Buffers,
+    actions: Vec<Action>,
+    stages: Vec<Stage>,
+    entries: Vec<Entry>,
 }
 
-impl Program for Plan {
-    fn executor(self: Arc<Self>) -> Result<Box<dyn Executor>, Error> {
-        Ok(Box::new(CpuExecutor::new(self)?))
-    }
-
-    fn remarks(&self) -> Vec<String> {
-        let mut by_operator = BTreeMap::<_, Vec<_>>::new();
-        for PlacedStep { label, .. } in self.steps.iter().filter(|step| step.label.kernel == steps::reference::NAME) {
-            by_operator.entry(&label.op).or_default().push(label.node.escape_debug());
-        }
-        let remark = |(op, nodes): (_, Vec<_>)| {
-            let others = if nodes.len() > 1 { format!(" and {} more", nodes.len() - 1) } else { String::new() };
-            format!("no CPU kernel fits `{op}` in node `{}`{others}; its slower reference evaluation runs", nodes[0])
+impl<'a> Planner<'a> {
+    fn new(cx: Context<'a>) -> Self {
+        let schedule = Schedule::new(&cx);
+        let mut planner = Self {
+            cx,
+            steady: schedule.measured.clone(),
+            schedule,
+            owners: HashMap::new(),
+            last_readers: HashMap::new(),
+            places: cx.graph.inputs().iter().copied().zip((0..).map(Place::Input)).collect(),
+            buffers: Buffers::default(),
+            actions: Vec::new(),
+            stages: Vec::new(),
+            entries: Vec::new(),
         };
-        by_operator.into_iter().map(remark).collect()
-    }
-}
-
-/// A graph whose memory cannot be planned, because a shape depends on the data.
-struct Unplanned {
-    program: Arc<dyn Program>,
-    node: String,
-}
-
-impl Program for Unplanned {
-    fn executor(self: Arc<Self>) -> Result<Box<dyn Executor>, Error> {
-        self.program.clone().executor()
+        for &id in &cx.analysis.order {
+            planner.note_reads(id);
+        }
+        for output in cx.graph.outputs() {
+            planner.last_readers.insert(planner.owner(output.value), None);
+        }
+        planner
     }
 
-    fn remarks(&self) -> Vec<String> {
-        let node = self.node.escape_debug();
-        vec![format!(
-            "the shape of node `{node}` is not fixed, so the whole model runs by its slow reference evaluation"
-        )]
+    fn owner(&self, value: Value) -> Value {
+        self.owners.get(&value).copied().unwrap_or(value)
+    }
+
+    fn note_reads(&mut self, id: NodeId) {
+        let is_held = self.cx.is_constant(id.value()) || self.schedule.measured.contains(&id);
+        if let Some(source) = viewed(&self.cx, id).filter(|_| !is_held) {
+            self.owners.insert(id.value(), self.owner(source));
+        }
+        for value in self.touched(id) {
+            self.last_readers.insert(value, Some(id));
+        }
+    }
+
+    /// The owners of the values that must be in memory when `id` has its turn.
+    fn touched(&self, id: NodeId) -> Vec<Value> {
+        let mut values = self.cx.graph.results(id).to_vec();
+        match self.schedule.steps.get(&id) {
+            Some(planned) => values.extend(&planned.reads),
+            None => values.retain(|value| self.schedule.deciding.contains(value)),
+        }
+        values.into_iter().map(|value| self.owner(value)).collect()
+    }
+
+    fn placed(&self, value: Value) -> Result<Placed, Error> {
+        let owner = self.owner(value);
+        let place = match self.places.get(&owner) {
+            Some(place) => place.clone(),
+            None if self.cx.is_constant(owner) => Place::Constant(self.cx.fold(owner)?),
+            None => Place::Known(self.cx.number(owner)),
+        };
+        Ok(Placed { number: self.cx.number(value), place })
+    }
+
+    fn is_steady(&self, value: Value) -> bool {
+        self.cx.is_constant(value) || self.steady.contains(&value.node())
+    }
+
+    fn add(&mut self, id: NodeId) -> Result<(), Error> {
+        let cx = self.cx;
+        let results = cx.graph.results(id);
+        for &result in &results {
+            let folded = || is_small(&cx, result).then(|| cx.constant(result)).flatten();
+            let known = cx.graph.known(result).cloned().or_else(folded);
+            self.entries.push(Entry::new(cx.graph.ty(result).clone(), known));
+        }
+        let operands = cx.graph[id].operands().iter().map(|slot| slot.map(|value| cx.number(value))).collect();
+        let node = Numbered { id, operands, result: cx.number(id.value()) };
+        if !node.operands.is_empty() && cx.graph[id].present_operands().all(|operand| self.is_steady(operand)) {
+            self.steady.insert(id);
+        }
+        let touched = self.touched(id);
+        if let Some(planned) = self.schedule.steps.remove(&id) {
+            self.add_stage(node, planned)?;
+        } else if self.schedule.measured.contains(&id) {
+            self.actions.push(Action::Measure(node));
+        } else if !node.operands.is_empty() && !cx.is_constant(id.value()) && cx.is_open(id) {
+            self.actions.push(Action::Infer(node));
+        }
+        for result in results.into_iter().filter(|result| self.schedule.deciding.contains(result)) {
+            self.actions.push(Action::Look(self.placed(result)?));
+        }
+        for value in touched {
+            if self.last_readers[&value] == Some(id)
+                && !self.is_steady(value)
+                && let Some(&Place::Buffer(buffer)) = self.places.get(&value)
+            {
+                self.buffers.give_back(buffer);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_stage(&mut self, node: Numbered, planned: Planned) -> Result<(), Error> {
+        let cx = self.cx;
+        let is_steady = self.steady.contains(&node.id);
+        let covered = self.schedule.covered(&cx, node.id, &planned.reads);
+        let operands = covered.iter().flat_map(|&id| cx.graph[id].present_operands());
+        let mut watched: Vec<_> = operands.map(|value| cx.number(value)).collect();
+        // A steady value can change and keep its type, which a reshape of it would hide.
+        watched.extend(planned.reads.iter().map(|&value| cx.number(self.owner(value))));
+        watched.sort_unstable();
+        watched.dedup();
+        let reads = planned.reads.iter().map(|&value| self.placed(value)).collect::<Result<_, _>>()?;
+        let mut writes = SmallVec::new();
+        for result in cx.graph.results(node.id) {
+            let buffer = if is_steady { self.buffers.take_new() } else { self.buffers.take(cx.graph.ty(result)) };
+            self.places.insert(result, Place::Buffer(buffer));
+            writes.push(buffer);
+        }
+        let is_open = covered.iter().any(|&id| cx.is_open(id));
+        self.actions.push(Action::Run(self.stages.len()));
+        self.stages.push(Stage { node, planned, reads, writes, covered, watched, is_open, is_steady });
+        Ok(())
     }
 }

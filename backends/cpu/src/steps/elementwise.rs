@@ -11,7 +11,8 @@ use smallvec::SmallVec;
 
 use super::numbers::{decoder, encoder, factor};
 use crate::context::Context;
-use crate::step::Planned;
+use crate::sizes::Sizes;
+use crate::step::{Bound, Planned};
 
 /// `clamp(scaling(function(operand * scale, ..)))`, where codes count from their zero points.
 struct Formula {
@@ -39,7 +40,7 @@ impl Formula {
     }
 
     /// The step that computes the result of `id` by this formula.
-    fn planned(self, cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    fn bound(self, cx: &Sizes<'_>, id: NodeId) -> Option<Bound> {
         let Self { function, operands, constants, scaling, clamp } = self;
         let described =
             |&(value, scale): &(Value, f32)| Some((cx.shape(value), decoder(&cx.graph.ty(value).elem, scale)?));
@@ -48,7 +49,7 @@ impl Formula {
         let all: Vec<_> = all.iter().map(|(shape, decoder)| (&shape[..], *decoder)).collect();
         let encoder = encoder(&cx.graph[id].ty().elem, scaling, clamp)?;
         let (kernel, isa) = (Elementwise::new(function, &all, &cx.shape(id.value()), encoder)?, cx.isa);
-        Some(Planned::from_fn("elementwise", operands.iter().map(|operand| operand.0), move |io| {
+        Some(Bound::from_fn("elementwise", move |io| {
             let constants = constants.iter().map(|(_, values)| bytemuck::cast_slice(values));
             let operands: SmallVec<[_; MAX_OPERANDS]> = io.inputs.iter().copied().chain(constants).collect();
             kernel.run(isa, &operands, io.outputs[0], io.pool);
@@ -57,15 +58,21 @@ impl Formula {
 }
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let Formula { operands, scaling, clamp, .. } = formula(cx, id)?;
+    encoder(&cx.graph[id].ty().elem, scaling, clamp)?;
+    let reads = operands.iter().map(|&(value, scale)| decoder(&cx.graph.ty(value).elem, scale).map(|_| value));
+    cx.planned(id, reads.collect::<Option<Vec<_>>>()?, move |sizes| formula(sizes, id)?.bound(sizes, id))
+}
+
+fn formula(cx: &Context<'_>, id: NodeId) -> Option<Formula> {
     let (node, x) = (&cx.graph[id], cx.graph[id].operand(0)?);
-    let formula = match &cx.graph.ty(x).elem {
+    Some(match &cx.graph.ty(x).elem {
         _ if node.is::<Where>() => Formula::new(Function::Select, node.present_operands()),
         _ if node.is::<Cast>() && node.ty().elem == ElemType::F32 => Formula::new(Function::Identity, [x]),
         ElemType::Quantized(grid) => on_codes(cx, id, grid)?,
         elem if *elem == ElemType::F32 => on_floats(cx, id)?,
         _ => return None,
-    };
-    formula.planned(cx, id)
+    })
 }
 
 fn on_codes(cx: &Context<'_>, id: NodeId, grid: &Grid) -> Option<Formula> {
@@ -122,7 +129,8 @@ fn on_floats(cx: &Context<'_>, id: NodeId) -> Option<Formula> {
         return Some(Formula { constants, ..of_x(Function::MulAdd) });
     }
     let (op, x, y) = (node.op_as::<Binary>()?, node.operand(0)?, node.operand(1)?);
-    let is_exponent = |exponent: f32| cx.len(y) == 1 && cx.constant(y).is_some_and(|y| y.to_f32()[0] == exponent);
+    let is_exponent =
+        |exponent: f32| cx.fixed_len(y) == Some(1) && cx.constant(y).is_some_and(|y| y.to_f32()[0] == exponent);
     let of = |function| Formula::new(function, [x, y]);
     let formula = match op.kind {
         BinaryKind::Add => of(Function::Add),

@@ -7,7 +7,7 @@ use qcc_kernels::elementwise::{Elementwise, Function};
 use qcc_kernels::{Decoder, Encoder, Isa};
 
 use crate::context::Context;
-use crate::step::{Io, Planned, Step};
+use crate::step::{Bound, Io, Planned, Step};
 
 struct Simulate {
     isa: Isa,
@@ -16,7 +16,7 @@ struct Simulate {
 }
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    let (node, op, shape) = (&cx.graph[id], cx.graph[id].op_as::<FakeQuant>()?, cx.shape(id.value()));
+    let (node, op) = (&cx.graph[id], cx.graph[id].op_as::<FakeQuant>()?.clone());
     let (storage, axis) = match op.grid.as_ref().map(|grid| (grid.storage(), grid.granularity())) {
         None => (op.storage, op.axis),
         Some((storage, Granularity::Tensor)) => (storage, None),
@@ -26,11 +26,15 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     if storage.bits() > 16 || node.present_operands().any(|operand| cx.graph.ty(operand).elem != ElemType::F32) {
         return None;
     }
-    let per_grid: Vec<_> = (0..shape.len()).map(|index| if axis == Some(index) { shape[index] } else { 1 }).collect();
-    let operands = [&shape, &per_grid, &per_grid, &per_grid].map(|shape| (&shape[..], Decoder::FLOAT));
-    let function = if op.tensorflow { Function::NudgedFakeQuant } else { Function::FakeQuant };
-    let kernel = Elementwise::new(function, &operands, &shape, Encoder::FLOAT)?;
-    Some(Planned::new("fake quant", Simulate { isa: cx.isa, op: op.clone(), kernel }, node.present_operands()))
+    cx.planned(id, node.present_operands(), move |sizes| {
+        let shape = sizes.shape(id.value());
+        let per_grid: Vec<_> =
+            (0..shape.len()).map(|index| if axis == Some(index) { shape[index] } else { 1 }).collect();
+        let operands = [&shape, &per_grid, &per_grid, &per_grid].map(|shape| (&shape[..], Decoder::FLOAT));
+        let function = if op.tensorflow { Function::NudgedFakeQuant } else { Function::FakeQuant };
+        let kernel = Elementwise::new(function, &operands, &shape, Encoder::FLOAT)?;
+        Some(Bound::new("fake quant", Simulate { isa: sizes.isa, op: op.clone(), kernel }))
+    })
 }
 
 impl Step for Simulate {

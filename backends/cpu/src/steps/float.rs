@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use qcc_ir::ops::{Conv, ConvTranspose, ConvWeightGradient, MatMul, Transpose};
-use qcc_ir::{Clamp, ElemType, NodeId, OpError, Value, for_each_offset};
+use qcc_ir::{Clamp, ElemType, NodeId, OpError, Tensor, Value, for_each_offset};
 use qcc_kernels::float::{self, ConvShape, Finish, Matrices};
 use qcc_kernels::pool::{Pool, Scratch};
 use qcc_kernels::{Isa, Window, broadcast_strides};
@@ -12,7 +12,8 @@ use qcc_kernels::{Isa, Window, broadcast_strides};
 use super::numbers;
 use super::product::Residual;
 use crate::context::Context;
-use crate::step::{Io, Planned, Step};
+use crate::sizes::Sizes;
+use crate::step::{Bound, Io, Planned, Step};
 use crate::weights::Layout;
 
 enum Kernel {
@@ -24,12 +25,9 @@ enum Kernel {
 
 /// A kernel, and how it is shown.
 struct Choice {
-    /// The first operand, or what it is the transpose of.
-    data: Value,
     kernel: Kernel,
     name: &'static str,
     layout: Layout,
-    clamp: Clamp,
     macs: usize,
 }
 
@@ -45,41 +43,54 @@ struct Layer {
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId, residual: Option<Residual>) -> Option<Planned> {
     let node = &cx.graph[id];
+    let is_product = node.is::<Conv>() || node.is::<ConvTranspose>() || node.is::<MatMul>();
     let (data, weights, bias) = (node.operand(0)?, node.operand(1)?, node.operand(2));
-    if cx.graph.ty(data).elem != ElemType::F32 {
+    if !is_product || cx.graph.ty(data).elem != ElemType::F32 {
         return None;
     }
-    let Choice { data, kernel, name, layout, clamp, macs } =
-        conv(cx, id).or_else(|| conv_transpose(cx, id)).or_else(|| matmul(cx, id))?;
-    let packed = cx.packed(&[weights], layout, |weights| {
-        let mut packed = Scratch::default();
-        kernel.pack(&weights[0].to_f32(), packed.slice(kernel.packed_len()), &mut Pool::new(1));
-        packed
-    });
-    let reads = [Some(data), packed.is_none().then_some(weights), bias, residual.map(|residual| residual.addend)];
+    let (clamp, is_packed) = (node.op().fused_clamp()?, cx.is_constant(weights));
+    let data = untransposed(cx, id).unwrap_or(data);
+    let reads = [Some(data), (!is_packed).then_some(weights), bias, residual.map(|residual| residual.addend)];
     let residual_clamp = residual.map(|residual| residual.clamp);
-    let step = Layer { isa: cx.isa, kernel, packed, has_bias: bias.is_some(), clamp, residual_clamp };
-    Some(Planned::new(name, step, reads.into_iter().flatten()).macs(macs))
+    cx.planned(id, reads.into_iter().flatten(), move |sizes| {
+        let Choice { kernel, name, layout, macs } =
+            conv(sizes, id).or_else(|| conv_transpose(sizes, id)).or_else(|| matmul(sizes, id))?;
+        let pack = |weights: &[Tensor]| {
+            let mut packed = Scratch::default();
+            kernel.pack(&weights[0].to_f32(), packed.slice(kernel.packed_len()), &mut Pool::new(1));
+            packed
+        };
+        let packed = if is_packed { Some(sizes.packed(&[weights], layout, pack)?) } else { None };
+        let step = Layer { isa: sizes.isa, kernel, packed, has_bias: bias.is_some(), clamp, residual_clamp };
+        Some(Bound::new(name, step).macs(macs))
+    })
 }
 
-fn conv(cx: &Context<'_>, id: NodeId) -> Option<Choice> {
+/// What the left operand of a matmul is the transpose of.
+fn untransposed(cx: &Context<'_>, id: NodeId) -> Option<Value> {
+    let left = cx.graph[id].operand(0).filter(|_| cx.graph[id].is::<MatMul>())?;
+    let rank = cx.graph.ty(left).rank();
+    let mut swap: Vec<_> = (0..rank).collect();
+    swap.swap(rank.saturating_sub(2), rank - 1);
+    cx.graph[left.node()].operand(0).filter(|_| cx.graph.producer(left) == Some(&Transpose::new(swap)))
+}
+
+fn conv(cx: &Sizes<'_>, id: NodeId) -> Option<Choice> {
     let (node, op) = (&cx.graph[id], cx.graph[id].op_as::<Conv>()?);
     let weights = cx.shape(node.operand(1)?);
     let geometry = op.geometry(&cx.shape(node.operand(0)?), &weights).ok()?;
     let window = numbers::window(&geometry)?;
     let shape = ConvShape { window, inputs: geometry.channels, outputs: weights[0], groups: op.groups };
     Some(Choice {
-        data: node.operand(0)?,
         kernel: Kernel::Conv(float::Conv::new(shape)),
         name: if shape.is_depthwise() { "f32 depthwise" } else { "f32 conv" },
         layout: Layout::FloatConv { groups: op.groups, is_depthwise: shape.is_depthwise() },
-        clamp: op.clamp,
         macs: window.output_pixels() * cx.len(node.operand(1)?),
     })
 }
 
 /// The rows, depth and columns of a matmul, and which matrices of its operands meet.
-pub(super) fn matrices(cx: &Context<'_>, id: NodeId, op: &MatMul) -> Option<([usize; 3], [Matrices; 2])> {
+pub(super) fn matrices(cx: &Sizes<'_>, id: NodeId, op: &MatMul) -> Option<([usize; 3], [Matrices; 2])> {
     let node = &cx.graph[id];
     let (a, b, result) = (cx.shape(node.operand(0)?), cx.shape(node.operand(1)?), cx.shape(id.value()));
     let [depth, columns] = op.b_axes(b.len()).map(|axis| b[axis]);
@@ -92,7 +103,7 @@ pub(super) fn matrices(cx: &Context<'_>, id: NodeId, op: &MatMul) -> Option<([us
     Some(([rows, depth, columns], [matrices(&a, false), matrices(&b, op.transpose_b)]))
 }
 
-fn conv_transpose(cx: &Context<'_>, id: NodeId) -> Option<Choice> {
+fn conv_transpose(cx: &Sizes<'_>, id: NodeId) -> Option<Choice> {
     let (node, op) = (&cx.graph[id], cx.graph[id].op_as::<ConvTranspose>()?);
     let (x, weights, y) = (cx.shape(node.operand(0)?), cx.shape(node.operand(1)?), cx.shape(id.value()));
     let (output, kernel, last) = (numbers::plane(&x), numbers::plane(&weights), x.len() - 1);
@@ -101,45 +112,44 @@ fn conv_transpose(cx: &Context<'_>, id: NodeId) -> Option<Choice> {
     let window =
         Window { batch: x[0], input: numbers::plane(&y), output, kernel, stride, dilation, pad: [top?, left?] };
     let shape = ConvShape { window: numbers::modest(window)?, inputs: y[last], outputs: x[last], groups: op.groups };
+    // The packing takes nothing from the sizes but how many phases of the stride there are.
+    let phases = [0, 1].map(|axis| window.input[axis].min(stride[axis]));
     Some(Choice {
-        data: node.operand(0)?,
         kernel: Kernel::ConvTranspose(float::ConvTranspose::new(shape), [window.taps(), weights[last]]),
         name: "f32 transposed conv",
-        layout: Layout::FloatConvTranspose { groups: op.groups, window },
-        clamp: op.clamp,
+        layout: Layout::FloatConvTranspose {
+            groups: op.groups,
+            window: Window { batch: 1, input: phases, output: [1, 1], ..window },
+        },
         macs: window.output_pixels() * cx.len(node.operand(1)?),
     })
 }
 
 pub(crate) fn plan_weight_gradient(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let node = &cx.graph[id];
-    let op = node.op_as::<ConvWeightGradient>().filter(|_| node.ty().elem == ElemType::F32)?;
-    let geometry = op.window.geometry(&cx.shape(node.operand(0)?), op.kernel).ok()?;
-    let (window, outputs, isa) = (numbers::window(&geometry)?, cx.shape(id.value())[0], cx.isa);
-    let kernel =
-        float::WeightGradient::new(ConvShape { window, inputs: geometry.channels, outputs, groups: op.groups });
-    let planned = Planned::from_fn("f32 weight gradient", node.present_operands(), move |io| {
-        let (operands, out) = ([0, 1].map(|index| cast_slice(io.inputs[index])), cast_slice_mut(io.outputs[0]));
-        kernel.run(isa, operands, out, io.workspace.slice(kernel.workspace_len()), io.pool);
-    });
-    Some(planned.macs(window.output_pixels() * cx.len(id.value())))
+    let op = node.op_as::<ConvWeightGradient>().filter(|_| node.ty().elem == ElemType::F32)?.clone();
+    let x = node.operand(0)?;
+    cx.planned(id, node.present_operands(), move |sizes| {
+        let geometry = op.window.geometry(&sizes.shape(x), op.kernel).ok()?;
+        let (window, outputs, isa) = (numbers::window(&geometry)?, sizes.shape(id.value())[0], sizes.isa);
+        let kernel =
+            float::WeightGradient::new(ConvShape { window, inputs: geometry.channels, outputs, groups: op.groups });
+        let bound = Bound::from_fn("f32 weight gradient", move |io| {
+            let (operands, out) = ([0, 1].map(|index| cast_slice(io.inputs[index])), cast_slice_mut(io.outputs[0]));
+            kernel.run(isa, operands, out, io.workspace.slice(kernel.workspace_len()), io.pool);
+        });
+        Some(bound.macs(window.output_pixels() * sizes.len(id.value())))
+    })
 }
 
-fn matmul(cx: &Context<'_>, id: NodeId) -> Option<Choice> {
+fn matmul(cx: &Sizes<'_>, id: NodeId) -> Option<Choice> {
     let op = cx.graph[id].op_as::<MatMul>()?;
     let (size @ [_, depth, _], [a, b]) = matrices(cx, id, op)?;
-    let left = cx.graph[id].operand(0)?;
-    let (mut swap, last) = ((0..cx.shape(left).len()).collect::<Vec<_>>(), cx.shape(left).len() - 1);
-    swap.swap(last.saturating_sub(1), last);
-    let transposed =
-        cx.graph[left.node()].operand(0).filter(|_| cx.graph.producer(left) == Some(&Transpose::new(swap)));
-    let kernel = float::MatMul::new(size, Matrices { transposed: transposed.is_some(), ..a }, b);
+    let left = Matrices { transposed: untransposed(cx, id).is_some(), ..a };
     Some(Choice {
-        data: transposed.unwrap_or(left),
-        kernel: Kernel::MatMul(kernel),
+        kernel: Kernel::MatMul(float::MatMul::new(size, left, b)),
         name: "f32 matmul",
         layout: Layout::FloatMatMul { transpose_b: op.transpose_b },
-        clamp: op.clamp,
         macs: cx.len(id.value()) * depth,
     })
 }

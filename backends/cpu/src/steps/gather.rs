@@ -1,137 +1,238 @@
-//! Copies that follow a list of places: gathers, and any other movement that strides cannot describe.
+//! Copies that follow a list of places: gathers, scatters, and any other movement that strides cannot describe.
 
-use bytemuck::cast_slice;
-use qcc_ir::ops::{Gather, GatherElements, GatherNd, Pad, PadMode, Resize, Scatter};
-use qcc_ir::{DType, Node, NodeId, OpError, Tensor, Value, evaluate_node};
+use std::sync::Arc;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use qcc_ir::ops::{BinaryKind, Gather, GatherElements, GatherNd, Pad, PadMode, Resize, Scatter};
+use qcc_ir::{DType, ElemType, NodeId, OpError, Value, for_each_offset};
 use qcc_kernels::movement::gather;
+use qcc_kernels::pool::Scratch;
+use qcc_kernels::row_major_strides;
 
+use super::numbers::plane;
 use crate::context::Context;
-use crate::step::{Io, Planned, Step};
+use crate::sizes::Sizes;
+use crate::step::{Bound, Io, Planned, Step};
 
-/// A gather whose indices are known only when the model runs.
-struct Pick {
+/// How indices name runs of a tensor's bytes.
+enum Addressing {
+    /// Each row of indices is a place in `axes`. `places_per_batch` rows belong to one slice of the batch axes.
+    Slices { axes: Vec<usize>, places_per_batch: usize },
+    /// Each index replaces the place of one element along an axis of `size`, whose neighbours are `stride` apart.
+    Elements { shape: Vec<usize>, strides: Vec<isize>, size: usize, stride: usize },
+}
+
+/// Where the runs start that a step copies from or to.
+struct Places {
+    addressing: Addressing,
     indices: DType,
-    /// The sizes of the axes that one place has an index for.
-    axes: Vec<usize>,
-    /// How many places in a row belong to one slice of the batch axes.
-    places_per_batch: usize,
-    /// The bytes after which the places are used again.
-    period: usize,
-    /// The bytes that one place picks.
+    /// The bytes at one place.
     run: usize,
+    /// Worked out beforehand, if the indices are constant.
+    constant: Option<Vec<usize>>,
 }
 
-pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    let node = &cx.graph[id];
-    let Some(op) = node.op_as::<Gather>() else { return traced(cx, id).or_else(|| pick_slices(cx, id)) };
-    let (data, indices) = (node.operand(0)?, node.operand(1)?);
-    let (shape, dtype) = (cx.shape(data), cx.graph.ty(indices).elem.dtype());
-    let run = shape[op.axis + 1..].iter().product::<usize>() * node.ty().elem.dtype().size();
-    if let Some(indices) = cx.constant(indices) {
-        let starts =
-            indices.to_i64().into_iter().map(|index| Some(Gather::position(index, shape[op.axis]).ok()? * run));
-        let (starts, period) = (starts.collect::<Option<Vec<_>>>()?, shape[op.axis] * run);
-        return Some(Planned::from_fn("gather", [data], move |io| {
-            gather(io.inputs[0], period, &starts, run, io.outputs[0], io.pool);
-        }));
+impl Addressing {
+    fn elements(data: &[usize], indices: Vec<usize>, axis: usize) -> Self {
+        let mut strides = row_major_strides(data);
+        let stride = std::mem::take(&mut strides[axis]) as usize;
+        Self::Elements { shape: indices, strides, size: data[axis], stride }
     }
-    let axis_len = shape[op.axis];
-    Pick { indices: dtype, axes: vec![axis_len], places_per_batch: cx.len(indices), period: axis_len * run, run }
-        .planned([data, indices])
-}
 
-fn pick_slices(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    let node = &cx.graph[id];
-    let batch_axes = node.op_as::<GatherNd>()?.batch_axes;
-    let operands @ [data, indices] = [node.operand(0)?, node.operand(1)?];
-    let index_shape = cx.shape(indices);
-    let (&depth, places) = index_shape.split_last()?;
-    let shape = cx.shape(data);
-    let (axes, slice) = shape[batch_axes..].split_at(depth);
-    let size = node.ty().elem.dtype().size();
-    let step = Pick {
-        indices: cx.graph.ty(indices).elem.dtype(),
-        axes: axes.to_vec(),
-        places_per_batch: places[batch_axes..].iter().product(),
-        period: cx.len(data) * size,
-        run: slice.iter().product::<usize>() * size,
-    };
-    step.planned(operands)
-}
-
-impl Pick {
-    fn planned(self, operands: [Value; 2]) -> Option<Planned> {
-        matches!(self.indices, DType::I32 | DType::I64).then(|| Planned::new("gather", self, operands))
+    fn indices_per_place(&self) -> usize {
+        if let Self::Slices { axes, .. } = self { axes.len() } else { 1 }
     }
-}
 
-impl Step for Pick {
-    fn run(&self, io: Io<'_, '_>) -> Result<(), OpError> {
-        let index = |at: usize| match self.indices {
-            DType::I32 => cast_slice::<u8, i32>(io.inputs[1])[at].into(),
-            _ => cast_slice::<u8, i64>(io.inputs[1])[at],
-        };
-        let depth = self.axes.len();
-        let starts = io.workspace.slice::<usize>(io.inputs[1].len() / self.indices.size() / depth);
-        for (place, start) in starts.iter_mut().enumerate() {
-            let mut slice = place / self.places_per_batch;
-            for (axis, &size) in self.axes.iter().enumerate() {
-                slice = slice * size + Gather::position(index(place * depth + axis), size)?;
+    fn find<T: Copy + Into<i64>>(&self, indices: &[T], run: usize, starts: &mut [usize]) -> Result<(), OpError> {
+        match self {
+            Self::Slices { axes, places_per_batch } => {
+                for (place, (start, row)) in starts.iter_mut().zip(indices.chunks_exact(axes.len())).enumerate() {
+                    let mut slice = place / places_per_batch;
+                    for (&index, &size) in row.iter().zip(axes) {
+                        slice = slice * size + Gather::position(index.into(), size)?;
+                    }
+                    *start = slice * run;
+                }
             }
-            *start = slice * self.run;
+            Self::Elements { shape, strides, size, stride } => {
+                let mut places = starts.iter_mut();
+                for_each_offset(shape, 0, strides, |offset| *places.next().expect("one for each index") = offset);
+                for (start, &index) in starts.iter_mut().zip(indices) {
+                    *start = (*start + Gather::position(index.into(), *size)? * stride) * run;
+                }
+            }
         }
-        gather(io.inputs[0], self.period, starts, self.run, io.outputs[0], io.pool);
         Ok(())
     }
 }
 
-/// If the result only holds copies of some operands' elements, whatever their values: which operands those are.
-fn copied_operands(node: &Node) -> Option<&'static [usize]> {
-    let picks = node.op_as::<Pad>().is_some_and(|op| op.mode != PadMode::Constant)
-        || node.op_as::<Resize>().is_some_and(Resize::picks_pixels)
-        || node.is::<GatherElements>()
-        || node.is::<GatherNd>();
-    let replaces = node.op_as::<Scatter>().is_some_and(|op| op.combine.is_none());
-    if replaces { Some(&[0, 2]) } else { picks.then_some(&[0]) }
-}
-
-/// Finds where each element comes from by running the reference on tensors of positions.
-fn traced(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    /// The distance between the operands' first positions: more than a tensor holds, and exact in an `f64`.
-    const APART: u64 = 1 << 44;
-    let (node, mut reads, mut operands) = (&cx.graph[id], Vec::new(), Vec::new());
-    let copied = copied_operands(node)?;
-    for (slot, operand) in node.present_operands().enumerate() {
-        if copied.contains(&slot) {
-            let positions = (reads.len() as u64 * APART..).take(cx.len(operand)).map(|position| position as f64);
-            operands.push(Tensor::from_vec(&cx.shape(operand), positions.collect()));
-            reads.push(operand);
-        } else {
-            operands.push(cx.constant(operand)?);
-        }
-    }
-    let sources =
-        evaluate_node(node, &operands.iter().map(Some).collect::<Vec<_>>(), cx.graph.rounding()).ok()?.pop()?;
-    let (sources, size) = (sources.as_slice::<f64>().ok()?, node.ty().elem.dtype().size());
-    let runs = sources.chunk_by(|a, b| a + 1.0 == *b);
-    let place = move |source: f64| ((source as u64 / APART) as usize, (source as u64 % APART) as usize * size);
-    if reads.len() > 1 {
-        let runs: Vec<_> = runs.map(|run| (place(run[0]), run.len() * size)).collect();
-        return Some(Planned::from_fn("scatter", reads, move |io| {
-            let mut at = 0;
-            for &((operand, start), len) in &runs {
-                io.outputs[0][at..at + len].copy_from_slice(&io.inputs[operand][start..start + len]);
-                at += len;
+impl Places {
+    fn new(sizes: &Sizes<'_>, addressing: Addressing, indices: Value, run: usize) -> Option<Self> {
+        let dtype = sizes.graph.ty(indices).elem.dtype();
+        let constant = match sizes.constant(indices) {
+            Some(indices) => {
+                let mut starts = vec![0; indices.len() / addressing.indices_per_place()];
+                addressing.find(&indices.to_i64(), run, &mut starts).ok()?;
+                Some(starts)
             }
-        }));
+            None if matches!(dtype, DType::I32 | DType::I64) => None,
+            None => return None,
+        };
+        Some(Self { addressing, indices: dtype, run, constant })
     }
-    let run = runs.map(<[f64]>::len).fold(0, greatest_common_divisor);
-    let starts: Vec<_> = sources.iter().step_by(run).map(|&source| place(source).1).collect();
-    Some(Planned::from_fn("gather", reads, move |io| {
-        gather(io.inputs[0], io.inputs[0].len(), &starts, run * size, io.outputs[0], io.pool);
-    }))
+
+    fn starts<'a>(&'a self, indices: &[u8], workspace: &'a mut Scratch) -> Result<&'a [usize], OpError> {
+        if let Some(starts) = &self.constant {
+            return Ok(starts);
+        }
+        let starts = workspace.slice(indices.len() / self.indices.size() / self.addressing.indices_per_place());
+        match self.indices {
+            DType::I32 => self.addressing.find(cast_slice::<u8, i32>(indices), self.run, starts)?,
+            _ => self.addressing.find(cast_slice::<u8, i64>(indices), self.run, starts)?,
+        }
+        Ok(starts)
+    }
 }
 
-fn greatest_common_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+/// The addressing of `gather_nd`, and the elements at one place.
+fn slices(sizes: &Sizes<'_>, [data, indices]: [Value; 2], batch_axes: usize) -> Option<(Addressing, usize)> {
+    let (shape, index_shape) = (sizes.shape(data), sizes.shape(indices));
+    let (&depth, places) = index_shape.split_last()?;
+    let (axes, slice) = shape[batch_axes..].split_at(depth);
+    let places_per_batch = places[batch_axes..].iter().product();
+    Some((Addressing::Slices { axes: axes.to_vec(), places_per_batch }, slice.iter().product()))
+}
+
+struct Pick {
+    places: Places,
+    /// The bytes after which the places are used again.
+    period: usize,
+}
+
+impl Step for Pick {
+    fn run(&self, io: Io<'_, '_>) -> Result<(), OpError> {
+        let starts = self.places.starts(io.inputs[1], io.workspace)?;
+        gather(io.inputs[0], self.period, starts, self.places.run, io.outputs[0], io.pool);
+        Ok(())
+    }
+}
+
+pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let node = &cx.graph[id];
+    if !node.is::<Gather>() && !node.is::<GatherNd>() && !node.is::<GatherElements>() {
+        return None;
+    }
+    let operands @ [data, indices] = [node.operand(0)?, node.operand(1)?];
+    let size = node.ty().elem.dtype().size();
+    cx.planned(id, operands, move |sizes| {
+        let (node, shape) = (&sizes.graph[id], sizes.shape(data));
+        let mut period = sizes.len(data);
+        let (addressing, run) = if let Some(op) = node.op_as::<Gather>() {
+            period = shape[op.axis..].iter().product();
+            let axes = vec![shape[op.axis]];
+            (Addressing::Slices { axes, places_per_batch: sizes.len(indices) }, period / shape[op.axis])
+        } else if let Some(op) = node.op_as::<GatherElements>() {
+            (Addressing::elements(&shape, sizes.shape(indices), op.axis), 1)
+        } else {
+            slices(sizes, operands, node.op_as::<GatherNd>()?.batch_axes)?
+        };
+        let places = Places::new(sizes, addressing, indices, run * size)?;
+        Some(Bound::new("gather", Pick { places, period: period * size }))
+    })
+}
+
+struct Put {
+    places: Places,
+    /// How floats combine with those that are there, if they do not replace them.
+    combine: Option<BinaryKind>,
+}
+
+impl Step for Put {
+    fn run(&self, io: Io<'_, '_>) -> Result<(), OpError> {
+        let (out, run) = (&mut *io.outputs[0], self.places.run);
+        out.copy_from_slice(io.inputs[0]);
+        for (&start, update) in self.places.starts(io.inputs[1], io.workspace)?.iter().zip(io.inputs[2].chunks(run)) {
+            let target = &mut out[start..start + run];
+            match self.combine {
+                Some(kind) => {
+                    for (value, &update) in
+                        cast_slice_mut::<u8, f32>(target).iter_mut().zip(cast_slice::<u8, f32>(update))
+                    {
+                        *value = kind.on_floats((*value).into(), update.into()) as f32;
+                    }
+                }
+                None => target.copy_from_slice(update),
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn plan_scatter(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let node = &cx.graph[id];
+    let &Scatter { axis, combine, .. } = node.op_as()?;
+    if combine.is_some() && node.ty().elem != ElemType::F32 {
+        return None;
+    }
+    let operands @ [data, indices] = [node.operand(0)?, node.operand(1)?];
+    let size = node.ty().elem.dtype().size();
+    cx.planned(id, node.present_operands(), move |sizes| {
+        let (addressing, run) = match axis {
+            Some(axis) => (Addressing::elements(&sizes.shape(data), sizes.shape(indices), axis), 1),
+            None => slices(sizes, operands, 0)?,
+        };
+        Some(Bound::new("scatter", Put { places: Places::new(sizes, addressing, indices, run * size)?, combine }))
+    })
+}
+
+/// For each axis, which of the operand's positions each of the result's copies.
+type Sources = dyn Fn(&[usize], &[usize]) -> Option<Vec<Vec<usize>>> + Send + Sync;
+
+/// Borders that repeat the data, and resizing that picks pixels.
+pub(crate) fn plan_per_axis(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let node = &cx.graph[id];
+    let sources: Arc<Sources> = match node.op_as::<Pad>() {
+        Some(op) if op.mode == PadMode::Constant => return None,
+        Some(op) => {
+            let op = op.clone();
+            Arc::new(move |from, to| padded_sources(&op, from, to))
+        }
+        None => {
+            let op = node.op_as::<Resize>().filter(|op| op.picks_pixels())?.clone();
+            Arc::new(move |from, to| Some(resized_sources(&op, from, to)))
+        }
+    };
+    let (x, size) = (node.operand(0)?, node.ty().elem.dtype().size());
+    cx.planned(id, [x], move |sizes| {
+        let shape = sizes.shape(x);
+        let sources = sources(&shape, &sizes.shape(id.value()))?;
+        let moves = |axis: &usize| !sources[*axis].iter().copied().eq(0..shape[*axis]);
+        let first = (0..shape.len()).find(moves).unwrap_or(0);
+        let end = (0..shape.len()).rfind(moves).map_or(0, |last| last + 1);
+        let [period, run] = [first, end].map(|axis| shape[axis..].iter().product::<usize>() * size);
+        let mut starts = vec![0];
+        for axis in first..end {
+            let stride = shape[axis + 1..].iter().product::<usize>() * size;
+            let mut finer = Vec::with_capacity(starts.len() * sources[axis].len());
+            for start in starts {
+                finer.extend(sources[axis].iter().map(|source| start + source * stride));
+            }
+            starts = finer;
+        }
+        Some(Bound::from_fn("gather", move |io| gather(io.inputs[0], period, &starts, run, io.outputs[0], io.pool)))
+    })
+}
+
+fn padded_sources(op: &Pad, from: &[usize], to: &[usize]) -> Option<Vec<Vec<usize>>> {
+    let along =
+        |axis: usize| (0..to[axis] as i64).map(|at| op.mode.source(at - op.pads[axis][0], from[axis])).collect();
+    (0..from.len()).map(along).collect()
+}
+
+fn resized_sources(op: &Resize, from: &[usize], to: &[usize]) -> Vec<Vec<usize>> {
+    let mut sources: Vec<Vec<_>> = from.iter().map(|&size| (0..size).collect()).collect();
+    for (sources, axis) in sources[1..from.len() - 1].iter_mut().zip(4 - from.len()..) {
+        *sources = op.taps(axis, plane(from)[axis], plane(to)[axis]).iter().map(|taps| taps[0].0).collect();
+    }
+    sources
 }

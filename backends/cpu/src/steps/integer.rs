@@ -1,15 +1,18 @@
 //! Integer convolutions and matrix products, with any residual add or rounded leaky relu fused.
 
+use std::sync::{Arc, OnceLock};
+
 use qcc_ir::arithmetic::{Adder, Store};
 use qcc_ir::ops::{Conv, MatMul, Quantize, Unary, UnaryKind};
-use qcc_ir::{Clamp, ElemType, NodeId, Tensor, Value};
+use qcc_ir::{Clamp, Dim, ElemType, NodeId, Tensor, Value};
 use qcc_kernels::int::{self, Codes, Filter, Product, Requantizer, SizeClass};
 use qcc_kernels::{Encoder, Scaling, Window};
 
 use super::product::Residual;
 use super::{float, numbers};
 use crate::context::Context;
-use crate::step::Planned;
+use crate::sizes::Sizes;
+use crate::step::{Bound, Planned};
 use crate::weights::Layout;
 
 /// The operands of an integer product, and what becomes of its sums.
@@ -17,7 +20,7 @@ struct Layer {
     data: Value,
     weights: Value,
     bias: Option<Value>,
-    requantizer: Requantizer,
+    requantizer: Arc<Requantizer>,
     addend: Option<Value>,
 }
 
@@ -41,9 +44,7 @@ pub(crate) fn plan_leaky(cx: &Context<'_>, quantize: NodeId) -> Option<Planned> 
     let slope = cx.graph[relu].op_as::<Unary>().filter(|op| op.kind == UnaryKind::LeakyRelu)?.alpha;
     let codes = numbers::encoder(elem, Scaling::Over(elem.grid()?.scale()), Clamp::NONE)?;
     let product = only_source(relu).filter(|&product| cx.has_no_empty_tensor(product))?;
-    let mut planned = layer(cx, product, Fused::Leak(slope, codes))?;
-    planned.kernel += " + leaky relu";
-    Some(planned.shown_as(product))
+    Some(layer(cx, product, Fused::Leak(slope, codes))?.followed_by(" + leaky relu").shown_as(product))
 }
 
 fn layer(cx: &Context<'_>, id: NodeId, fused: Fused) -> Option<Planned> {
@@ -55,15 +56,16 @@ fn layer(cx: &Context<'_>, id: NodeId, fused: Fused) -> Option<Planned> {
         Fused::Add(residual) => (with_add(cx, own, id.value(), residual)?, Some(residual.addend)),
         Fused::Leak(slope, codes) => (own.then_leak(slope, codes)?, None),
     };
+    let requantizer = Arc::new(requantizer);
     let layer = Layer { data: node.operand(0)?, weights: node.operand(1)?, bias: node.operand(2), requantizer, addend };
     match node.op_as::<MatMul>() {
         Some(op) => layer.matmul(cx, id, op),
-        None => layer.conv(cx, node.op_as()?),
+        None => layer.conv(cx, id),
     }
 }
 
 fn requantizer(cx: &Context<'_>, id: NodeId, clamp: Clamp) -> Option<Requantizer> {
-    let (node, columns) = (&cx.graph[id], *cx.shape(id.value()).last()?);
+    let (node, columns) = (&cx.graph[id], cx.row_len(id.value())?);
     let [data, weights] = [0, 1].map(|index| cx.graph.ty(node.operand(index)?).elem.grid());
     let result = &node.ty().elem;
     let store = Store::for_products(data?, weights?, result, clamp, cx.graph.rounding()).ok()?;
@@ -91,57 +93,104 @@ fn codes(elem: &ElemType) -> Option<Codes> {
     Some(Codes { storage: numbers::storage(elem)?, zero: elem.per_tensor_grid().ok()?.zero_point() })
 }
 
+/// The size that a layer's weights are packed for.
+pub(crate) struct PackingSize {
+    /// Whether more than the batch varies. The first size then stands for all, so that none waits for packing.
+    is_settled_once: bool,
+    first: OnceLock<Window>,
+}
+
+impl PackingSize {
+    /// A length that varies is seldom short for long, so it is never packed for fewer rows than this.
+    const LEAST_PIXELS: usize = 16;
+
+    pub fn new(cx: &Context<'_>, data: Value) -> Self {
+        let is_batch = |axis: usize, dim: &Dim| axis == 0 && dim.as_symbol().is_some();
+        let mut dims = cx.graph.ty(data).shape.iter().enumerate();
+        let is_settled_once = dims.any(|(axis, dim)| dim.fixed().is_none() && !is_batch(axis, dim));
+        Self { is_settled_once, first: OnceLock::new() }
+    }
+
+    pub fn for_window(&self, window: Window) -> Window {
+        let enlarged =
+            || Window { batch: window.batch * Self::LEAST_PIXELS.div_ceil(window.output_pixels()), ..window };
+        if self.is_settled_once { *self.first.get_or_init(enlarged) } else { window }
+    }
+}
+
+/// How constant weights are laid out.
+#[derive(Clone, Copy)]
+struct Filters {
+    /// The inputs and the outputs.
+    channels: [usize; 2],
+    groups: usize,
+    /// Whether they are `[inputs, outputs]`.
+    outputs_last: bool,
+}
+
 impl Layer {
-    fn conv(self, cx: &Context<'_>, op: &Conv) -> Option<Planned> {
-        let weights = cx.shape(self.weights);
-        let geometry = op.geometry(&cx.shape(self.data), &weights).ok()?;
-        self.packed(cx, numbers::window(&geometry)?, [geometry.channels, weights[0]], op.groups, false)
+    fn conv(self, cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+        let (op, weights) = (cx.graph[id].op_as::<Conv>()?.clone(), cx.fixed_shape(self.weights)?);
+        let channels = [weights[weights.len() - 1] * op.groups, weights[0]];
+        let (filters, data) = (Filters { channels, groups: op.groups, outputs_last: false }, self.data);
+        self.packed(cx, id, filters, move |sizes| numbers::window(&op.geometry(&sizes.shape(data), &weights).ok()?))
     }
 
     fn matmul(self, cx: &Context<'_>, id: NodeId, op: &MatMul) -> Option<Planned> {
-        let b = cx.shape(self.weights);
-        let [depth, columns] = op.b_axes(b.len()).map(|axis| b[axis]);
-        if cx.is_constant(self.weights) && cx.len(self.weights) == depth * columns {
-            let window = int::matrix_rows(cx.len(self.data) / depth);
-            return self.packed(cx, window, [depth, columns], 1, !op.transpose_b);
+        if let Some(b) = cx.fixed_shape(self.weights).filter(|_| cx.is_constant(self.weights)) {
+            let channels @ [depth, columns] = op.b_axes(b.len()).map(|axis| b[axis]);
+            if cx.fixed_len(self.weights) == Some(depth * columns) {
+                let (filters, data) = (Filters { channels, groups: 1, outputs_last: !op.transpose_b }, self.data);
+                return self.packed(cx, id, filters, move |sizes| Some(int::matrix_rows(sizes.len(data) / depth)));
+            }
         }
-        let (size, [a, b]) = float::matrices(cx, id, op)?;
         let [a_codes, b_codes] = [self.data, self.weights].map(|value| codes(&cx.graph.ty(value).elem));
+        let [a_codes, b_codes] = [a_codes?, b_codes?];
         let bias = self.bias.map_or(Some(Vec::new()), |bias| Some(cx.constant(bias)?.to_i64()))?;
-        let product = Product::new(cx.isa, size, [(a, a_codes?), (b, b_codes?)], &bias)?;
-        let reads = [self.data, self.weights].into_iter().chain(self.addend);
-        let planned = Planned::from_fn(product.name(), reads, move |io| {
-            let residual = io.inputs.get(2).copied().unwrap_or_default();
-            product.run([io.inputs[0], io.inputs[1]], &self.requantizer, residual, io.outputs[0], io.pool);
-        });
-        Some(planned.macs(cx.len(id.value()) * depth))
+        cx.planned(id, [self.data, self.weights].into_iter().chain(self.addend), move |sizes| {
+            let (size @ [_, depth, _], [a, b]) = float::matrices(sizes, id, sizes.graph[id].op_as()?)?;
+            let product = Product::new(sizes.isa, size, [(a, a_codes), (b, b_codes)], &bias)?;
+            let requantizer = self.requantizer.clone();
+            let bound = Bound::from_fn(product.name(), move |io| {
+                let residual = io.inputs.get(2).copied().unwrap_or_default();
+                product.run([io.inputs[0], io.inputs[1]], &requantizer, residual, io.outputs[0], io.pool);
+            });
+            Some(bound.macs(sizes.len(id.value()) * depth))
+        })
     }
 
-    /// The step for constant weights. With `outputs_last`, they are `[inputs, outputs]`.
+    /// The step for constant weights.
     fn packed(
         self,
         cx: &Context<'_>,
-        window: Window,
-        channels: [usize; 2],
-        groups: usize,
-        outputs_last: bool,
+        id: NodeId,
+        Filters { channels, groups, outputs_last }: Filters,
+        window: impl Fn(&Sizes<'_>) -> Option<Window> + Send + Sync + 'static,
     ) -> Option<Planned> {
         let ([inputs, outputs], codes) = (channels, codes(&cx.graph.ty(self.data).elem)?);
-        let class = SizeClass::of(cx.isa, &window, channels, groups);
-        let layout =
-            Layout::Integer { class, codes, groups, outputs_last, stride: window.stride, dilation: window.dilation };
         let constants: Vec<_> = [self.weights].into_iter().chain(self.bias).collect();
-        let conv = cx.packed(&constants, layout, |constants| {
-            let weights = centred_weights(&constants[0], outputs, outputs_last)?;
-            let bias = constants.get(1).map(Tensor::to_i64).unwrap_or_default();
-            int::Conv::new(cx.isa, &Filter { weights: &weights, bias: &bias, inputs, outputs, groups }, codes, &window)
-        })?;
-        let (name, macs) = (Option::as_ref(&conv)?.name(), window.output_pixels() * cx.len(self.weights));
-        let planned = Planned::from_fn(name, [self.data].into_iter().chain(self.addend), move |io| {
-            let (conv, residual) = (Option::as_ref(&conv).expect("it has a name"), io.inputs.get(1).copied());
-            conv.run(&window, io.inputs[0], &self.requantizer, residual.unwrap_or_default(), io.outputs[0], io.pool);
-        });
-        Some(planned.macs(macs))
+        if !constants.iter().all(|&value| cx.is_constant(value)) {
+            return None;
+        }
+        let packing = PackingSize::new(cx, self.data);
+        cx.planned(id, [self.data].into_iter().chain(self.addend), move |sizes| {
+            let window = window(sizes)?;
+            let typical @ Window { stride, dilation, .. } = packing.for_window(window);
+            let class = SizeClass::of(sizes.isa, &typical, channels, groups);
+            let layout = Layout::Integer { class, codes, groups, outputs_last, stride, dilation };
+            let conv = sizes.packed(&constants, layout, |constants| {
+                let weights = centred_weights(&constants[0], outputs, outputs_last)?;
+                let bias = constants.get(1).map(Tensor::to_i64).unwrap_or_default();
+                let filter = Filter { weights: &weights, bias: &bias, inputs, outputs, groups };
+                int::Conv::new(sizes.isa, &filter, codes, &typical)
+            })?;
+            let requantizer = self.requantizer.clone();
+            let bound = Bound::from_fn(Option::as_ref(&conv)?.name(), move |io| {
+                let (conv, residual) = (Option::as_ref(&conv).expect("it has a name"), io.inputs.get(1).copied());
+                conv.run(&window, io.inputs[0], &requantizer, residual.unwrap_or_default(), io.outputs[0], io.pool);
+            });
+            Some(bound.macs(window.output_pixels() * sizes.len(self.weights)))
+        })
     }
 }
 

@@ -9,10 +9,10 @@ use qcc_kernels::elementwise::encode;
 use qcc_kernels::int::{Codes, Conv, Filter, ScaledRows, SizeClass, matrix_rows};
 use qcc_kernels::{Encoder, Scaling, Storage};
 
-use super::integer::centred_weights;
+use super::integer::{PackingSize, centred_weights};
 use super::product::Residual;
 use crate::context::Context;
-use crate::step::Planned;
+use crate::step::{Bound, Planned};
 use crate::weights::Layout;
 
 const BYTE: Clamp = Clamp { min: 0.0, max: 255.0 };
@@ -37,7 +37,7 @@ fn cast(cx: &Context<'_>, value: Value, from: DType, to: DType) -> Option<Value>
 
 /// The one byte that `value` is a cast of.
 fn zero_point(cx: &Context<'_>, value: Value, dtype: DType) -> Option<Value> {
-    cast(cx, value, DType::U8, dtype).filter(|&byte| cx.len(byte) == 1)
+    cast(cx, value, DType::U8, dtype).filter(|&byte| cx.fixed_len(byte) == Some(1))
 }
 
 /// `u8(clamp(round(x / scale) + zero_point))` in one pass.
@@ -46,7 +46,7 @@ pub(crate) fn plan_quantize(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let [rounded, zero] = binary(cx, shifted, &Binary::ADD.with_clamp(BYTE))?;
     cx.graph.producer::<Unary>(rounded).filter(|op| op.kind == UnaryKind::Round)?;
     let [x, scale] = binary(cx, cx.graph[rounded.node()].operand(0)?, &Binary::DIV)?;
-    let zero = zero_point(cx, zero, DType::F32).filter(|_| cx.len(scale) == 1)?;
+    let zero = zero_point(cx, zero, DType::F32).filter(|_| cx.fixed_len(scale) == Some(1))?;
     let isa = cx.isa;
     Some(Planned::from_fn("per-tensor quantize", [x, scale, zero], move |io| {
         let zero = i32::from(io.inputs[2][0]);
@@ -71,7 +71,7 @@ impl Sums {
         let sums = Self::corrected_after(cx, value).or_else(|| Self::centred_before(cx, value))?;
         let matmul = &cx.graph[sums.matmul];
         let is_bare = matmul.op_as::<MatMul>()?.clamp.is_none() && matmul.operands().len() == 2;
-        (is_bare && cx.shape(sums.weights).len() == 2).then_some(sums)
+        (is_bare && cx.graph.ty(sums.weights).rank() == 2).then_some(sums)
     }
 
     /// `i32(codes × weights) − zero_point · column_sums`, on grids of scale 1.
@@ -144,55 +144,62 @@ fn columns_of(weights: &Tensor, [depth, columns]: [usize; 2], transpose_b: bool)
 pub(crate) fn plan_product(cx: &Context<'_>, id: NodeId, residual: Option<Residual>) -> Option<Planned> {
     let Product { sums, scales, bias } = Product::of(cx, id.value())?;
     let op = cx.graph[sums.matmul].op_as::<MatMul>()?;
-    let [depth, columns] = op.b_axes(2).map(|axis| cx.shape(sums.weights)[axis]);
-    let is_per_column = |value: Value| cx.len(value) == columns && cx.shape(value).last().unwrap_or(&1) == &columns;
+    let (shape, transpose_b) = (cx.fixed_shape(sums.weights)?, op.transpose_b);
+    let [depth, columns] = op.b_axes(2).map(|axis| shape[axis]);
+    let is_per_column = |x: Value| cx.fixed_len(x) == Some(columns) && cx.row_len(x).unwrap_or(1) == columns;
     let fits = cx.has_no_empty_tensor(sums.matmul)
-        && cx.len(id.value()) == cx.len(sums.matmul.value())
-        && (cx.len(scales) == 1 || is_per_column(scales))
+        && cx.is_constant(sums.weights)
+        && cx.are_alike(id.value(), sums.matmul.value())
+        && (cx.fixed_len(scales) == Some(1) || is_per_column(scales))
         && bias.into_iter().chain(sums.column_sums).all(is_per_column)
         && residual.is_none_or(|residual| residual.clamp.is_none());
     if !fits {
         return None;
     }
-    let rows = cx.len(id.value()) / columns;
-    let window = matrix_rows(rows);
-    let class = SizeClass::of(cx.isa, &window, [depth, columns], 1);
-    let packed = cx.packed(&[sums.weights], Layout::PerTensor { class, transpose_b: op.transpose_b }, |weights| {
-        let values = columns_of(&weights[0], [depth, columns], op.transpose_b)?;
-        let bytes = Codes { storage: Storage::U8, zero: 0 };
-        Some(Weights {
-            product: Conv::new(cx.isa, &Filter::matrix(&values, [columns, depth]), bytes, &window)?,
-            column_sums: values.chunks(depth).map(|column| column.iter().map(|&w| i32::from(w)).sum()).collect(),
-        })
-    })?;
-    let weights = Option::as_ref(&packed)?;
-    if let Some(stated) = sums.column_sums
-        && cx.constant(stated)?.as_slice::<i32>().ok()? != weights.column_sums
-    {
-        return None;
-    }
-    let name = format!("per-tensor {}", weights.product.name());
+    let stated_sums = sums.column_sums.map_or(Some(None), |stated| cx.constant(stated).map(Some))?;
     let addend = residual.map(|residual| residual.addend);
     let reads = [sums.codes, sums.zero_point, scales].into_iter().chain(bias).chain(addend);
-    let step = Planned::from_fn(name, reads, move |io| {
-        let weights = Option::as_ref(&packed).expect("checked while planning");
-        let (zero_points, floats) = io.workspace.slice::<i32>(2 * rows + columns).split_at_mut(rows);
-        let (ones, column_scales) = cast_slice_mut::<i32, f32>(floats).split_at_mut(rows);
-        zero_points.fill(io.inputs[1][0].into());
-        // The input's scale is already in the columns'.
-        ones.fill(1.0);
-        for (scale, &given) in column_scales.iter_mut().zip(cast_slice(io.inputs[2]).iter().cycle()) {
-            *scale = given;
+    let (packing, shown) = (PackingSize::new(cx, sums.codes), sums.matmul);
+    let planned = cx.planned(id, reads, move |sizes| {
+        let rows = sizes.len(id.value()) / columns;
+        let window = matrix_rows(rows);
+        let typical = packing.for_window(window);
+        let class = SizeClass::of(sizes.isa, &typical, [depth, columns], 1);
+        let packed = sizes.packed(&[sums.weights], Layout::PerTensor { class, transpose_b }, |weights| {
+            let values = columns_of(&weights[0], [depth, columns], transpose_b)?;
+            let bytes = Codes { storage: Storage::U8, zero: 0 };
+            Some(Weights {
+                product: Conv::new(sizes.isa, &Filter::matrix(&values, [columns, depth]), bytes, &typical)?,
+                column_sums: values.chunks(depth).map(|column| column.iter().map(|&w| i32::from(w)).sum()).collect(),
+            })
+        })?;
+        let weights = Option::as_ref(&packed)?;
+        if let Some(stated) = &stated_sums
+            && stated.as_slice::<i32>().ok()? != weights.column_sums
+        {
+            return None;
         }
-        let store = ScaledRows {
-            row_scales: ones,
-            row_zero_points: zero_points,
-            column_scales,
-            column_sums: &weights.column_sums,
-            bias: bias.map_or(&[], |_| cast_slice(io.inputs[3])),
-            residual: addend.map_or(&[], |_| cast_slice(io.inputs[io.inputs.len() - 1])),
-        };
-        weights.product.run_scaled(&window, io.inputs[0], &store, cast_slice_mut(io.outputs[0]), io.pool);
-    });
-    Some(step.macs(rows * columns * depth).shown_as(sums.matmul))
+        let step = Bound::from_fn(format!("per-tensor {}", weights.product.name()), move |io| {
+            let weights = Option::as_ref(&packed).expect("checked while planning");
+            let (zero_points, floats) = io.workspace.slice::<i32>(2 * rows + columns).split_at_mut(rows);
+            let (ones, column_scales) = cast_slice_mut::<i32, f32>(floats).split_at_mut(rows);
+            zero_points.fill(io.inputs[1][0].into());
+            // The input's scale is already in the columns'.
+            ones.fill(1.0);
+            for (scale, &given) in column_scales.iter_mut().zip(cast_slice(io.inputs[2]).iter().cycle()) {
+                *scale = given;
+            }
+            let store = ScaledRows {
+                row_scales: ones,
+                row_zero_points: zero_points,
+                column_scales,
+                column_sums: &weights.column_sums,
+                bias: bias.map_or(&[], |_| cast_slice(io.inputs[3])),
+                residual: addend.map_or(&[], |_| cast_slice(io.inputs[io.inputs.len() - 1])),
+            };
+            weights.product.run_scaled(&window, io.inputs[0], &store, cast_slice_mut(io.outputs[0]), io.pool);
+        });
+        Some(step.macs(rows * columns * depth))
+    })?;
+    Some(planned.shown_as(shown).without_broadcasting([shown.value()]))
 }

@@ -6,7 +6,8 @@ use qcc_ir::{DType, ElemType, NodeId, OpError, for_each_offset};
 use qcc_kernels::broadcast_strides;
 
 use crate::context::Context;
-use crate::step::{Io, Planned, Step};
+use crate::sizes::Sizes;
+use crate::step::{Bound, Io, Planned, Step};
 
 /// Elements are widened to `i64` this many at a time, which stays in the first-level cache.
 const BLOCK: usize = 256;
@@ -72,8 +73,12 @@ fn function(cx: &Context<'_>, id: NodeId) -> Option<Function> {
 }
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    let node = &cx.graph[id];
     let function = function(cx, id)?;
+    cx.planned(id, cx.graph[id].present_operands(), move |sizes| bind(sizes, id, function))
+}
+
+fn bind(cx: &Sizes<'_>, id: NodeId, function: Function) -> Option<Bound> {
+    let node = &cx.graph[id];
     let shape = cx.shape(id.value());
     let strides: Vec<_> = node.present_operands().map(|x| broadcast_strides(&cx.shape(x), shape.len())).collect();
     let moving_axes = |strides: &[isize], first: usize| strides[first..].iter().filter(|&&stride| stride != 0).count();
@@ -94,7 +99,7 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     }
     let step =
         Integers { function, operands, result: node.ty().elem.dtype(), row_len: shape[first..].iter().product() };
-    Some(Planned::new("plain integers", step, node.present_operands()))
+    Some(Bound::new("plain integers", step))
 }
 
 impl Step for Integers {

@@ -7,7 +7,7 @@ use qcc_kernels::elementwise::quantize_planes;
 
 use super::numbers::encoder;
 use crate::context::Context;
-use crate::step::Planned;
+use crate::step::{Bound, Planned};
 
 /// With more channels than this, a blocked transpose is faster.
 const MAX_CHANNELS: usize = 8;
@@ -18,17 +18,20 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let (first, second) = (&cx.graph[between.node()], &cx.graph[id]);
     let (quantize, transpose) = if first.is::<Quantize>() { (between.node(), second) } else { (id, first) };
     let (source, elem) = (first.operand(0)?, &second.ty().elem);
-    let shape = cx.shape(source);
+    let shape = &cx.graph.ty(source).shape;
     let fits = cx.graph[quantize].is::<Quantize>()
         && !qcc_ir::fixed_point::has_own_formula(cx.graph, quantize)
         && transpose.op_as() == Some(&Transpose::channels_last(shape.len()))
         && cx.graph.ty(source).elem == ElemType::F32
         && elem.dtype().size() == 1
-        && *shape.get(1)? <= MAX_CHANNELS;
+        && shape.get(1)?.fixed()? <= MAX_CHANNELS;
     let encoder = encoder(elem, Scaling::Over(elem.grid().filter(|_| fits)?.scale()), Clamp::NONE)?;
-    let (isa, sizes) = (cx.isa, [shape[1], shape[2..].iter().product()]);
-    let planned = Planned::from_fn("quantize + transpose", [source], move |io| {
-        quantize_planes(isa, &encoder, sizes, bytemuck::cast_slice(io.inputs[0]), io.outputs[0], io.pool);
-    });
+    let planned = cx.planned(id, [source], move |sizes| {
+        let shape = sizes.shape(source);
+        let (isa, planes) = (sizes.isa, [shape[1], shape[2..].iter().product()]);
+        Some(Bound::from_fn("quantize + transpose", move |io| {
+            quantize_planes(isa, &encoder, planes, bytemuck::cast_slice(io.inputs[0]), io.outputs[0], io.pool);
+        }))
+    })?;
     Some(planned.shown_as(quantize))
 }

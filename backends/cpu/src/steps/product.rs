@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use qcc_ir::ops::Binary;
-use qcc_ir::{Clamp, NodeId, ResidualAdd, Value};
+use qcc_ir::ops::{Binary, BinaryKind};
+use qcc_ir::{Clamp, NodeId, Value};
 
 use super::transformer::{dynamic, weight_only};
 use super::{float, integer, per_tensor};
@@ -30,15 +30,20 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
 }
 
 fn with_residual(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    let add = cx.graph[id].op_as::<Binary>()?;
+    let add = cx.graph[id].op_as::<Binary>().filter(|op| op.kind == BinaryKind::Add)?;
+    let (a, b) = (cx.graph[id].operand(0)?, cx.graph[id].operand(1)?);
+    if ![a, b].iter().all(|&operand| cx.are_alike(operand, id.value())) {
+        return None;
+    }
     // The later product takes the add, so that no result has to wait in memory for longer than it did.
-    let mut candidates: Vec<_> = ResidualAdd::after_any_operator(cx.graph, id).collect();
-    candidates.sort_by_key(|found| Reverse(cx.position(found.product)));
-    candidates.into_iter().find_map(|found| {
-        let mut planned = offer(cx, found.product, Some(Residual { add: id, addend: found.addend, clamp: add.clamp }))?;
-        planned.kernel += " + add";
-        Some(planned)
-    })
+    let mut candidates = [(a, b), (b, a)];
+    candidates.sort_by_key(|(product, _)| Reverse(cx.position(product.node())));
+    candidates.into_iter().filter(|&(product, _)| cx.graph.only_reader(product) == Some(id)).find_map(
+        |(product, addend)| {
+            let planned = offer(cx, product.node(), Some(Residual { add: id, addend, clamp: add.clamp }))?;
+            Some(planned.followed_by(" + add").without_broadcasting([a, b]))
+        },
+    )
 }
 
 fn offer(cx: &Context<'_>, product: NodeId, residual: Option<Residual>) -> Option<Planned> {

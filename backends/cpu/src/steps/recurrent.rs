@@ -1,5 +1,7 @@
 //! Recurrent layers: the IR's own step, around faster products.
 
+use std::sync::Arc;
+
 use qcc_ir::ops::{Cell, Recurrent};
 use qcc_ir::{Clamp, ElemType, Grid, NodeId, Tensor};
 use qcc_kernels::recurrent::{FloatRows, IntegerRows, read_row, write_row};
@@ -7,7 +9,7 @@ use qcc_kernels::{Isa, Scaling};
 
 use super::numbers::{decoder, encoder};
 use crate::context::Context;
-use crate::step::Planned;
+use crate::step::{Bound, Io, Planned};
 use crate::weights::Layout;
 
 enum Rows {
@@ -40,7 +42,7 @@ impl Rows {
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let node = &cx.graph[id];
     let op = node.op_as::<Recurrent>().filter(|_| node.operand(Recurrent::LENGTHS).is_none())?.clone();
-    let [time, batch, size] = cx.shape(id.value())[..] else { return None };
+    let size = cx.row_len(id.value())?;
     let width = op.cell.gate_count() * size;
     // This cell multiplies the candidate's rows by another vector than the gates'.
     let split = if op.cell == Cell::Gru { 2 * size } else { width };
@@ -65,7 +67,7 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let (writers, grid, isa) = (writers.collect::<Option<Vec<_>>>()?, node.ty().elem.grid().cloned(), cx.isa);
     let name = if matches!(weights[0], Rows::Integer(_)) { "recurrent, integer products" } else { "recurrent" };
 
-    let planned = Planned::from_fn(name, reads, move |io| {
+    let run = Arc::new(move |io: Io<'_, '_>, [time, batch]: [usize; 2]| {
         let (floats, codes) =
             io.workspace.slice::<f32>(2 * width + 2 * size + size.div_ceil(2)).split_at_mut(2 * (width + size));
         let (rows, states) = floats.split_at_mut(2 * width);
@@ -91,5 +93,9 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
             }
         }
     });
-    Some(planned.macs(time * batch * width * size))
+    cx.planned(id, reads, move |sizes| {
+        let [time, batch, _] = sizes.shape(id.value())[..] else { return None };
+        let run = run.clone();
+        Some(Bound::from_fn(name, move |io| run(io, [time, batch])).macs(time * batch * width * size))
+    })
 }

@@ -9,9 +9,15 @@ use qcc_kernels::reduce::{Fold, Search, reduce};
 use super::movement;
 use super::numbers::{decoder, encoder, factor, storage, sums_fit};
 use crate::context::Context;
-use crate::step::Planned;
+use crate::sizes::Sizes;
+use crate::step::{Bound, Planned};
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let x = cx.graph[id].operand(0).filter(|_| cx.graph[id].is::<Reduce>())?;
+    cx.planned(id, [x], move |sizes| bind(sizes, id))
+}
+
+fn bind(cx: &Sizes<'_>, id: NodeId) -> Option<Bound> {
     let (op, x) = (cx.graph[id].op_as::<Reduce>()?, cx.graph[id].operand(0)?);
     let (shape, elem, result) = (cx.shape(x), &cx.graph.ty(x).elem, &cx.graph[id].ty().elem);
     let len = cx.len(x) / cx.len(id.value());
@@ -40,7 +46,7 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
         }
         None => (None, cx.len(x)),
     };
-    Some(Planned::from_fn("reduce", [x], move |io| {
+    Some(Bound::from_fn("reduce", move |io| {
         let mut values = io.inputs[0];
         if let Some(copy) = &gathering {
             let gathered = io.workspace.slice(values.len());
@@ -52,13 +58,16 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
 }
 
 pub(crate) fn plan_search(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    let (op, x) = (cx.graph[id].op_as::<ArgExtreme>()?, cx.graph[id].operand(0)?);
-    let (shape, size) = (cx.shape(x), cx.graph[id].ty().elem.dtype().size());
-    let sizes = [shape[op.axis], shape[op.axis + 1..].iter().product()];
-    let search = Search { storage: storage(&cx.graph.ty(x).elem)?, sizes, smallest: op.smallest, last: op.last };
-    Some(Planned::from_fn("search", [x], move |io| {
-        search.run(io.inputs[0], &mut |line, position| {
-            io.outputs[0][line * size..][..size].copy_from_slice(&(position as u64).to_le_bytes()[..size]);
-        });
-    }))
+    let &ArgExtreme { axis, smallest, last, .. } = cx.graph[id].op_as()?;
+    let x = cx.graph[id].operand(0)?;
+    let (storage, size) = (storage(&cx.graph.ty(x).elem)?, cx.graph[id].ty().elem.dtype().size());
+    cx.planned(id, [x], move |sizes| {
+        let shape = sizes.shape(x);
+        let search = Search { storage, sizes: [shape[axis], shape[axis + 1..].iter().product()], smallest, last };
+        Some(Bound::from_fn("search", move |io| {
+            search.run(io.inputs[0], &mut |line, position| {
+                io.outputs[0][line * size..][..size].copy_from_slice(&(position as u64).to_le_bytes()[..size]);
+            });
+        }))
+    })
 }

@@ -1,53 +1,47 @@
 //! The step for a node that has no kernel.
 
-use qcc_ir::{ElemType, Node, NodeId, OpError, Rounding, Tensor, evaluate_node};
+use qcc_backend::Error;
+use qcc_ir::{Graph, Node, NodeId, Rounding, Tensor, Value, evaluate_node, interpret};
 
 use crate::context::Context;
-use crate::step::{Io, Planned, Step};
+use crate::step::{Planned, Resources, TensorStep};
 
 pub(crate) const NAME: &str = "reference";
 
+#[derive(Clone)]
 struct Evaluate {
     node: Node,
-    operands: Vec<Option<Operand>>,
     rounding: Rounding,
 }
 
-enum Operand {
-    Constant(Tensor),
-    Read(ElemType, Vec<usize>),
+pub(crate) fn reads(cx: &Context<'_>, id: NodeId) -> Vec<Value> {
+    cx.graph[id].present_operands().filter(|&value| !cx.is_constant(value)).collect()
 }
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Planned {
-    let (node, mut reads) = (&cx.graph[id], Vec::new());
-    let mut operand = |value| match cx.constant(value) {
-        Some(tensor) => Operand::Constant(tensor),
-        None => {
-            reads.push(value);
-            Operand::Read(cx.graph.ty(value).elem.clone(), cx.shape(value))
-        }
-    };
-    let operands = node.operands().iter().map(|slot| slot.map(&mut operand)).collect();
-    Planned::new(NAME, Evaluate { node: node.clone(), operands, rounding: cx.graph.rounding() }, reads)
+    cx.analysis.remarks.note_reference(&cx.graph[id]);
+    by_evaluation(NAME, cx, id)
 }
 
-impl Step for Evaluate {
-    fn run(&self, io: Io<'_, '_>) -> Result<(), OpError> {
-        let mut inputs = io.inputs.iter();
-        let mut tensor = |operand: &Operand| match operand {
-            Operand::Constant(tensor) => Ok(tensor.clone()),
-            Operand::Read(elem, shape) => Tensor::from_bytes(elem.clone(), shape, inputs.next().expect("one for each")),
-        };
-        let operands = self.operands.iter().map(|slot| slot.as_ref().map(&mut tensor).transpose());
-        let operands = operands.collect::<Result<Vec<_>, _>>()?;
-        let operands: Vec<_> = operands.iter().map(Option::as_ref).collect();
-        let results = evaluate_node(&self.node, &operands, self.rounding).map_err(|error| error.cause().clone())?;
-        for ((out, result), ty) in io.outputs.iter_mut().zip(results).zip(self.node.types()) {
-            if result.bytes().len() != out.len() {
-                return Err(OpError::mismatch("a result", ty.summary(), result.ty().summary()));
-            }
-            out.copy_from_slice(result.bytes());
-        }
-        Ok(())
+/// The operator's own evaluation as a step. Under another name than [`NAME`], it is one that no kernel would beat.
+pub(crate) fn by_evaluation(kernel: &'static str, cx: &Context<'_>, id: NodeId) -> Planned {
+    let step = Evaluate { node: cx.graph[id].clone(), rounding: cx.graph.rounding() };
+    Planned::on_tensors(kernel, cx.graph[id].present_operands(), move || step.clone())
+}
+
+impl TensorStep for Evaluate {
+    fn run(&mut self, reads: &[Tensor], _: &mut Resources) -> Result<Vec<Tensor>, Error> {
+        let mut reads = reads.iter();
+        let operands: Vec<_> = self.node.operands().iter().map(|slot| slot.and_then(|_| reads.next())).collect();
+        Ok(evaluate_node(&self.node, &operands, self.rounding)?)
+    }
+}
+
+/// A whole graph, by reference.
+pub(crate) struct Interpret(pub Graph);
+
+impl TensorStep for Interpret {
+    fn run(&mut self, reads: &[Tensor], _: &mut Resources) -> Result<Vec<Tensor>, Error> {
+        Ok(interpret(&self.0, reads)?)
     }
 }

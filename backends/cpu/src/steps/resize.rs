@@ -7,10 +7,16 @@ use qcc_kernels::{Decoder, Scaling};
 
 use super::numbers::{decoder, encoder, factor, plane};
 use crate::context::Context;
-use crate::step::Planned;
+use crate::sizes::Sizes;
+use crate::step::{Bound, Planned};
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    let (op, x) = (cx.graph[id].op_as::<Resize>().filter(|op| !op.picks_pixels())?, cx.graph[id].operand(0)?);
+    cx.graph[id].op_as::<Resize>().filter(|op| !op.picks_pixels())?;
+    cx.planned(id, cx.graph[id].operand(0), move |sizes| bind(sizes, id))
+}
+
+fn bind(cx: &Sizes<'_>, id: NodeId) -> Option<Bound> {
+    let (op, x) = (cx.graph[id].op_as::<Resize>()?, cx.graph[id].operand(0)?);
     let (elem, result, shape) = (&cx.graph.ty(x).elem, &cx.graph[id].ty().elem, cx.shape(x));
     let (from, to) = (plane(&shape), plane(&cx.shape(id.value())));
     let taps = [0, 1].map(|axis| match elem.is_quantized() {
@@ -31,7 +37,7 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let (Decoder { storage, zero, .. }, isa) = (decoder(elem, 1.0)?, cx.isa);
     let (offset, encoder) = (zero * Resize::WEIGHT_UNIT.pow(2), encoder(result, Scaling::Times(factor), Clamp::NONE)?);
     let kernel = Resample { input: from, channels: shape[shape.len() - 1], taps, storage, offset, encoder };
-    Some(Planned::from_fn("resample", [x], move |io| kernel.run(isa, io.inputs[0], io.outputs[0], io.pool)))
+    Some(Bound::from_fn("resample", move |io| kernel.run(isa, io.inputs[0], io.outputs[0], io.pool)))
 }
 
 fn as_floats(taps: Vec<Vec<(usize, impl Into<f64>)>>) -> Vec<Vec<(usize, f32)>> {

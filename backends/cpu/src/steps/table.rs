@@ -44,10 +44,11 @@ fn size(cx: &Context<'_>, value: Value) -> usize {
 /// The operands of an elementwise node that are not constant scalars, if none of them is broadcast.
 fn varying_operands(cx: &Context<'_>, id: NodeId) -> Option<Vec<Value>> {
     let node = &cx.graph[id];
-    let mut operands: Vec<_> = node.present_operands().filter(|&x| !(cx.is_constant(x) && cx.len(x) == 1)).collect();
+    let mut operands: Vec<_> =
+        node.present_operands().filter(|&x| !(cx.is_constant(x) && cx.fixed_len(x) == Some(1))).collect();
     operands.dedup();
     let is_uniform = |value: Value| {
-        cx.len(value) == cx.len(id.value()) && cx.graph.ty(value).elem.grid().is_none_or(|grid| grid.is_per_tensor())
+        cx.are_alike(value, id.value()) && cx.graph.ty(value).elem.grid().is_none_or(|grid| grid.is_per_tensor())
     };
     let fits = node.op().is_elementwise() && node.types().len() == 1 && is_uniform(id.value());
     (fits && operands.iter().all(|&operand| is_uniform(operand))).then_some(operands)
@@ -93,8 +94,9 @@ fn lookup(cx: &Context<'_>, nodes: &[NodeId], sources: &[Value]) -> Option<Plann
         .filter(|table| table.len() == 1 << (8 * key_size) && table.dtype().size() <= 4)?;
     let (kernel, isa) = (Lookup::new(table.bytes().to_vec(), key_size), cx.isa);
     let name = if nodes.len() == 1 { "table".to_owned() } else { format!("table of {} nodes", nodes.len()) };
-    Some(Planned::from_fn(name, sources.iter().copied(), move |io| match *io.inputs {
+    let planned = Planned::from_fn(name, sources.iter().copied(), move |io| match *io.inputs {
         [high, low] => kernel.run_pairs([high, low], io.outputs[0], io.pool),
         _ => kernel.run(isa, io.inputs[0], io.outputs[0], io.pool),
-    }))
+    });
+    Some(planned.without_broadcasting(sources.iter().copied()))
 }

@@ -19,7 +19,7 @@ fn compile(graph: &Graph) -> Arc<dyn Program> {
 }
 
 #[test]
-fn values_survive_in_the_arena_of_random_graphs() {
+fn values_survive_in_the_buffers_of_random_graphs() {
     let mut rng = Rng::with_seed(1);
     for _ in 0..15 {
         let mut graph = Graph::new();
@@ -67,8 +67,7 @@ fn empty_tensors_and_open_shapes_run() {
     let graph = parse("%a = input : f32[0,3]\n%b = input : f32[2,3]\n%n = neg(%a)\n%y = concat(%n, %b) {axis=0}");
     check_on(&graph, &seeded_inputs(&graph, 1), Tolerance::Exact);
     let graph = parse("%x = input : f32[n]\n%y = neg(%x)");
-    check_on(&graph, &seeded_inputs(&graph, 1), Tolerance::Exact);
-    assert!(compile(&graph).remarks()[0].contains("`x` is not fixed"));
+    assert_eq!(check_on(&graph, &seeded_inputs(&graph, 1), Tolerance::Exact), ["elementwise"]);
 }
 
 #[test]

@@ -14,7 +14,7 @@ pub fn check_on(graph: &Graph, inputs: &[Tensor], tolerance: Tolerance) -> Vec<S
             .compile(&cpu.prepare(graph.clone()).unwrap(), &CompileOptions::default().with_threads(threads))
             .unwrap();
         let mut executor = program.executor().unwrap();
-        // The second run finds the first one's bytes in the arena.
+        // The second run finds the first one's bytes in the buffers.
         kernels = executor.profile(inputs).unwrap().into_iter().map(|step| step.kernel).collect();
         if let Err(difference) = compare(graph, &expected, &executor.run(inputs).unwrap(), tolerance) {
             let text: Vec<_> =

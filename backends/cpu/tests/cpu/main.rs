@@ -8,4 +8,5 @@ mod layers;
 mod movement;
 mod plain;
 mod recurrent;
+mod sizes;
 mod transformer;

@@ -7,7 +7,8 @@ use qcc_kernels::Storage;
 use qcc_kernels::int::{Codes, Conv, Filter, ScaledRows, SizeClass, matrix_rows};
 
 use crate::context::Context;
-use crate::step::Planned;
+use crate::step::{Bound, Planned};
+use crate::steps::integer::PackingSize;
 use crate::steps::product::Residual;
 use crate::weights::Layout;
 
@@ -24,33 +25,40 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId, residual: Option<Residual>) -> 
     }
     let residual = residual.map(|residual| residual.addend);
     let (stored, bias) = (node.operand(3)?, node.operand(4));
-    let ([columns, depth], grid) = (cx.shape(stored).try_into().ok()?, cx.graph.ty(stored).elem.grid()?);
+    let ([columns, depth], grid) = (cx.fixed_shape(stored)?.try_into().ok()?, cx.graph.ty(stored).elem.grid()?);
     // The store takes the zero point out in 32 bits.
-    let rows = (depth < 1 << 16).then_some(cx.len(id.value()) / columns)?;
-    let window = matrix_rows(rows);
-    let class = SizeClass::of(cx.isa, &window, [depth, columns], 1);
-    let weights = cx.packed(&[stored], Layout::PerRow { class }, |stored| {
-        let codes: Vec<_> = cast_slice::<u8, i8>(stored[0].bytes()).iter().map(|&code| i16::from(code)).collect();
-        let bytes = Codes { storage: Storage::U8, zero: 0 };
-        Some(Weights {
-            product: Conv::new(cx.isa, &Filter::matrix(&codes, [columns, depth]), bytes, &window)?,
-            scales: (0..columns).map(|column| grid.channel(column).0).collect(),
-            sums: codes.chunks(depth).map(|column| column.iter().map(|&code| i32::from(code)).sum()).collect(),
-        })
-    })?;
-    let name = format!("per-row {}", (*weights).as_ref()?.product.name());
+    if depth >= 1 << 16 || !cx.is_constant(stored) {
+        return None;
+    }
+    let (packing, grid) = (PackingSize::new(cx, node.operand(0)?), grid.clone());
     let reads = node.present_operands().take(3).chain(bias).chain(residual);
-    let step = Planned::from_fn(name, reads, move |io| {
-        let weights = (*weights).as_ref().expect("checked while planning");
-        let scales = ScaledRows {
-            row_scales: cast_slice(io.inputs[1]),
-            row_zero_points: cast_slice(io.inputs[2]),
-            column_scales: &weights.scales,
-            column_sums: &weights.sums,
-            bias: bias.map_or(&[], |_| cast_slice(io.inputs[3])),
-            residual: residual.map_or(&[], |_| cast_slice(io.inputs[io.inputs.len() - 1])),
-        };
-        weights.product.run_scaled(&window, io.inputs[0], &scales, cast_slice_mut(io.outputs[0]), io.pool);
-    });
-    Some(step.macs(rows * columns * depth))
+    cx.planned(id, reads, move |sizes| {
+        let rows = sizes.len(id.value()) / columns;
+        let window = matrix_rows(rows);
+        let typical = packing.for_window(window);
+        let class = SizeClass::of(sizes.isa, &typical, [depth, columns], 1);
+        let weights = sizes.packed(&[stored], Layout::PerRow { class }, |stored| {
+            let codes: Vec<_> = cast_slice::<u8, i8>(stored[0].bytes()).iter().map(|&code| i16::from(code)).collect();
+            let bytes = Codes { storage: Storage::U8, zero: 0 };
+            Some(Weights {
+                product: Conv::new(sizes.isa, &Filter::matrix(&codes, [columns, depth]), bytes, &typical)?,
+                scales: (0..columns).map(|column| grid.channel(column).0).collect(),
+                sums: codes.chunks(depth).map(|column| column.iter().map(|&code| i32::from(code)).sum()).collect(),
+            })
+        })?;
+        let name = format!("per-row {}", (*weights).as_ref()?.product.name());
+        let step = Bound::from_fn(name, move |io| {
+            let weights = (*weights).as_ref().expect("checked while planning");
+            let scales = ScaledRows {
+                row_scales: cast_slice(io.inputs[1]),
+                row_zero_points: cast_slice(io.inputs[2]),
+                column_scales: &weights.scales,
+                column_sums: &weights.sums,
+                bias: bias.map_or(&[], |_| cast_slice(io.inputs[3])),
+                residual: residual.map_or(&[], |_| cast_slice(io.inputs[io.inputs.len() - 1])),
+            };
+            weights.product.run_scaled(&window, io.inputs[0], &scales, cast_slice_mut(io.outputs[0]), io.pool);
+        });
+        Some(step.macs(rows * columns * depth))
+    })
 }

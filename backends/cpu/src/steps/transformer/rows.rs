@@ -8,7 +8,7 @@ use qcc_kernels::Scaling;
 use qcc_kernels::transformer::{self, IntegerNorm, IntegerSoftmax, Norm, Producer, QuantizedRows};
 
 use crate::context::Context;
-use crate::step::Planned;
+use crate::step::{Bound, Planned};
 use crate::steps::numbers;
 
 /// A float norm whose gamma and beta are constants.
@@ -19,7 +19,7 @@ struct FixedNorm {
 
 impl FixedNorm {
     fn of(cx: &Context<'_>, id: NodeId) -> Option<Self> {
-        let (op, len) = (cx.graph[id].op_as::<LayerNorm>()?.clone(), row_len(cx, id.value())?);
+        let (op, len) = (cx.graph[id].op_as::<LayerNorm>()?.clone(), cx.row_len(id.value())?);
         let [gamma, beta] = parameters(cx, id).filter(|_| cx.graph.ty(input(cx, id)).elem == ElemType::F32)?;
         let row = |tensor: Option<Tensor>, absent| tensor.map_or(vec![absent; len], |tensor| tensor.to_f32().into());
         Some(Self { op, parameters: [row(gamma, 1.0), row(beta, 0.0)] })
@@ -32,10 +32,6 @@ impl FixedNorm {
 
 fn input(cx: &Context<'_>, id: NodeId) -> Value {
     cx.graph[id].operand(0).unwrap_or(id.value())
-}
-
-fn row_len(cx: &Context<'_>, value: Value) -> Option<usize> {
-    cx.shape(value).last().copied()
 }
 
 /// A norm's gamma and beta, unless one is computed at run time.
@@ -54,7 +50,7 @@ pub(super) fn norm(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let (elem, result, [gamma, beta]) = (&cx.graph.ty(x).elem, &cx.graph[id].ty().elem, parameters(cx, id)?);
     let parameters = [gamma.as_ref(), beta.as_ref()];
     let Normalizer { scale, shift, epsilon, rms, store, .. } =
-        Normalizer::new(op, elem.grid()?, row_len(cx, x)?, parameters, result, cx.graph.rounding()).ok()?;
+        Normalizer::new(op, elem.grid()?, cx.row_len(x)?, parameters, result, cx.graph.rounding()).ok()?;
     let output = numbers::encoder(result, Scaling::Times(store.multiplier(0).as_f32()?), Clamp::NONE)?;
     let kernel = IntegerNorm { input: numbers::decoder(elem, 1.0)?, scale, shift, epsilon, rms, output };
     Some(Planned::from_fn("integer norm", [x], move |io| kernel.run(isa, io.inputs[0], io.outputs[0], io.pool)))
@@ -62,26 +58,32 @@ pub(super) fn norm(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
 
 pub(super) fn softmax(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let (op, x, isa) = (cx.graph[id].op_as::<Softmax>()?, input(cx, id), cx.isa);
-    let (shape, elem, result) = (cx.shape(x), &cx.graph.ty(x).elem, &cx.graph[id].ty().elem);
-    let len = shape[op.axis + 1..].iter().all(|&size| size == 1).then_some(shape[op.axis])?;
+    let (axis, elem, result) = (op.axis, &cx.graph.ty(x).elem, &cx.graph[id].ty().elem);
+    let row_len = move |shape: Vec<usize>| shape[axis + 1..].iter().all(|&size| size == 1).then_some(shape[axis]);
     if *elem == ElemType::F32 {
-        let kernel = transformer::Softmax { len, log: op.log };
-        return Some(Planned::from_fn("f32 softmax", [x], move |io| {
-            kernel.run(isa, cast_slice(io.inputs[0]), cast_slice_mut(io.outputs[0]), io.pool);
-        }));
+        let log = op.log;
+        return cx.planned(id, [x], move |sizes| {
+            let kernel = transformer::Softmax { len: row_len(sizes.shape(x))?, log };
+            Some(Bound::from_fn("f32 softmax", move |io| {
+                kernel.run(isa, cast_slice(io.inputs[0]), cast_slice_mut(io.outputs[0]), io.pool);
+            }))
+        });
     }
     let (table, factor) =
         (Softmax::exp_table(elem.grid()?), numbers::factor(Softmax::store(result, cx.graph.rounding()))?);
-    let output = numbers::encoder(result, Scaling::Times(factor), Clamp::NONE)?;
-    let kernel = IntegerSoftmax { len, input: numbers::decoder(elem, 1.0)?, table, output };
-    Some(Planned::from_fn("integer softmax", [x], move |io| kernel.run(isa, io.inputs[0], io.outputs[0], io.pool)))
+    let (input, output) =
+        (numbers::decoder(elem, 1.0)?, numbers::encoder(result, Scaling::Times(factor), Clamp::NONE)?);
+    cx.planned(id, [x], move |sizes| {
+        let kernel = IntegerSoftmax { len: row_len(sizes.shape(x))?, input, table: table.clone(), output };
+        Some(Bound::from_fn("integer softmax", move |io| kernel.run(isa, io.inputs[0], io.outputs[0], io.pool)))
+    })
 }
 
 /// Takes in the multiplication by a constant row, and the norm or activation before that, where nothing else reads them.
 pub(super) fn quantize(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let (graph, isa) = (cx.graph, cx.isa);
     let x = graph[id].is::<QuantizeRows>().then(|| input(cx, id))?;
-    let len = row_len(cx, x)?;
+    let len = cx.row_len(x)?;
     let (mut x, factors) = factors(cx, x).map_or((x, None), |(x, factors)| (x, Some(factors)));
     let is_private = graph.only_use(x).is_some() && graph.ty(input(cx, x.node())).elem == ElemType::F32;
     let norm = FixedNorm::of(cx, x.node()).filter(|_| is_private);
@@ -110,11 +112,11 @@ pub(super) fn quantize(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
 
 /// The other operand and the constant row, if `value` is their product and is read once.
 fn factors(cx: &Context<'_>, value: Value) -> Option<(Value, Vec<f32>)> {
-    let (node, len) = (&cx.graph[value.node()], row_len(cx, value)?);
+    let (node, len) = (&cx.graph[value.node()], cx.row_len(value)?);
     cx.graph.only_use(value).filter(|_| node.op_as() == Some(&Binary::MUL))?;
     (0..2).find_map(|side| {
         let (x, row) = (node.operand(side)?, node.operand(1 - side)?);
-        let fits = cx.len(row) == len && row_len(cx, row) == Some(len) && cx.len(x) == cx.len(value);
+        let fits = cx.fixed_len(row) == Some(len) && cx.row_len(row) == Some(len) && cx.row_len(x) == Some(len);
         Some((x, cx.constant(fits.then_some(row)?)?.to_f32().into()))
     })
 }

@@ -7,7 +7,7 @@ use qcc_kernels::float::Finish;
 use qcc_kernels::transformer::{BlockCodes, CompressedWeights};
 
 use crate::context::Context;
-use crate::step::Planned;
+use crate::step::{Bound, Planned};
 use crate::steps::product::Residual;
 use crate::weights::Layout;
 
@@ -19,8 +19,8 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId, residual: Option<Residual>) -> 
     let (x, widened, bias) = (node.operand(0)?, node.operand(1)?, node.operand(2));
     let widening = Some(&cx.graph[widened.node()]).filter(|node| node.is::<Dequantize>() || node.is::<Cast>())?;
     let (stored, [depth_axis, column_axis]) = (widening.operand(0)?, op.b_axes(2));
-    let (shape, elem) = (cx.shape(stored), &cx.graph.ty(stored).elem);
-    if shape.len() != 2 || cx.len(stored) < LEAST_WEIGHTS || cx.graph.ty(x).elem != ElemType::F32 {
+    let (shape, elem) = (cx.fixed_shape(stored)?, &cx.graph.ty(stored).elem);
+    if shape.len() != 2 || cx.fixed_len(stored)? < LEAST_WEIGHTS || cx.graph.ty(x).elem != ElemType::F32 {
         return None;
     }
     let (depth, columns) = (shape[depth_axis], shape[column_axis]);
@@ -37,16 +37,19 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId, residual: Option<Residual>) -> 
     let name = format!("f32 matmul, {storage} weights");
     let reads = [Some(x), bias, residual.map(|residual| residual.addend)];
     let clamp = op.clamp;
-    let step = Planned::from_fn(name, reads.into_iter().flatten(), move |io| {
-        let finish = Finish {
-            bias: bias.map(|_| cast_slice(io.inputs[1])),
-            clamp: [clamp.min, clamp.max],
-            residual: residual
-                .map(|Residual { clamp, .. }| (cast_slice(io.inputs[io.inputs.len() - 1]), [clamp.min, clamp.max])),
-        };
-        weights.multiply(isa, cast_slice(io.inputs[0]), finish, cast_slice_mut(io.outputs[0]), io.pool);
-    });
-    Some(step.macs(cx.len(id.value()) * depth))
+    cx.planned(id, reads.into_iter().flatten(), move |sizes| {
+        let weights = weights.clone();
+        let step = Bound::from_fn(name.clone(), move |io| {
+            let finish = Finish {
+                bias: bias.map(|_| cast_slice(io.inputs[1])),
+                clamp: [clamp.min, clamp.max],
+                residual: residual
+                    .map(|Residual { clamp, .. }| (cast_slice(io.inputs[io.inputs.len() - 1]), [clamp.min, clamp.max])),
+            };
+            weights.multiply(isa, cast_slice(io.inputs[0]), finish, cast_slice_mut(io.outputs[0]), io.pool);
+        });
+        Some(step.macs(sizes.len(id.value()) * depth))
+    })
 }
 
 fn pack(stored: &Tensor, by_column: bool, [depth, columns]: [usize; 2], block: usize) -> CompressedWeights {

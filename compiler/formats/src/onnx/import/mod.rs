@@ -122,6 +122,7 @@ impl<'a> Importer<'a> {
                 types.insert(input.name.as_str(), ty);
             }
         }
+        ports::part_vague_names(&mut types, |name| options.shapes.iter().any(|(given, _)| given == name));
         for (name, given) in options.inputs(types, fixed)? {
             let value = match given {
                 Given::Input(ty) => self.builder.input(name, ty),

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use indexmap::IndexMap;
 use qcc_ir::ops::{Expand, Gather, Reinterpret, Reshape, ShapeOf, Slice, Transpose};
 use qcc_ir::{Dim, ElemType, Graph, Node, NodeId, OpError, TensorType, Use, Value, Values, ensure};
 
@@ -20,6 +21,32 @@ pub fn input_type(input: &proto::ValueInfo, given: Option<&[Dim]>) -> Result<Ten
     };
     let shape = ty.shape.as_ref().map(|shape| shape.dim.iter().enumerate().map(dim).collect::<Vec<_>>());
     Ok(TensorType::new(elements::dtype(ty.elem_type)?, shape.as_deref().or(given).unwrap_or_default()))
+}
+
+/// Words that exporters write for any free size.
+const VAGUE_NAMES: [&str; 6] = ["dynamic", "dyn", "unk", "unknown", "none", "*"];
+
+/// Gives an axis a name of its own where the file's does not say that it equals the earlier axes of that name.
+///
+/// That is so of a vague word, and of a name that stands twice in one input. A name that `is_given` a size stays.
+pub fn part_vague_names(inputs: &mut IndexMap<&str, TensorType>, is_given: impl Fn(&str) -> bool) {
+    let mut vague = HashSet::new();
+    for ty in inputs.values() {
+        let mut seen = HashSet::new();
+        for name in ty.shape.iter().filter_map(Dim::as_symbol) {
+            if (!seen.insert(name) || VAGUE_NAMES.contains(&name.to_lowercase().as_str())) && !is_given(name) {
+                vague.insert(Dim::symbol(name));
+            }
+        }
+    }
+    let mut seen = HashSet::new();
+    for (input, ty) in inputs {
+        for (axis, dim) in ty.shape.iter_mut().enumerate() {
+            if vague.contains(dim) && !seen.insert(dim.clone()) {
+                *dim = Dim::symbol(&format!("{input}_dim{axis}"));
+            }
+        }
+    }
 }
 
 /// Whether the node's result holds nothing but elements of its first operand.

@@ -1,7 +1,9 @@
 //! Constants, shapes, and operators that move values without picking them by index.
 
-use qcc_ir::ops::{BinaryKind, Expand, Pad, PadMode, Range, ShapeOf, Slice};
-use qcc_ir::{DType, OpError, Tensor, Value, ensure};
+use std::collections::HashSet;
+
+use qcc_ir::ops::{BinaryKind, Expand, Pad, PadMode, Range, Reshape, ShapeOf, Slice};
+use qcc_ir::{DType, Dim, Graph, OpError, Tensor, Value, ensure};
 
 use super::Handler::{Many, One};
 use super::{Node, Result, Table};
@@ -61,7 +63,17 @@ fn eye_like(n: &Node) -> Result {
 fn reshape(n: &Node) -> Result {
     // An attribute, until operator set 5.
     let shape = n.ints("shape").map_or_else(|| n.input(1), |shape| Ok(n.list(shape)))?;
-    n.reshape_by(n.moved(0)?, shape, !n.flag("allowzero", false))
+    let (x, copy_zeros) = (n.moved(0)?, !n.flag("allowzero", false));
+    // Until the inputs are seen, two axes of one name may differ. Cleaning up simplifies what is left here.
+    if n.known(shape).is_none() && inputs_share_a_name(&n.graph()) {
+        return n.op(Reshape::by_operand(copy_zeros), &[x, shape]);
+    }
+    n.reshape_by(x, shape, copy_zeros)
+}
+
+fn inputs_share_a_name(graph: &Graph) -> bool {
+    let mut seen = HashSet::new();
+    graph.inputs().iter().flat_map(|&input| &graph.ty(input).shape).filter_map(Dim::as_symbol).any(|x| !seen.insert(x))
 }
 
 fn flatten(n: &Node) -> Result {

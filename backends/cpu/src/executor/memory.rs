@@ -1,0 +1,112 @@
+//! The values of one executor: their sizes, and their bytes.
+
+use qcc_ir::{OpError, Tensor, TensorType, check_memory};
+use qcc_kernels::pool::Scratch;
+
+use crate::plan::{Place, Placed, Plan};
+use crate::sizes::Entry;
+
+/// Room for one result at a time. It only grows.
+#[derive(Default)]
+pub(super) struct Buffer {
+    scratch: Scratch,
+    capacity: usize,
+}
+
+impl Buffer {
+    /// The first `len` bytes. Growing loses what the buffer held.
+    pub fn room(&mut self, len: usize) -> Result<&mut [u8], OpError> {
+        if len > self.capacity {
+            // Sizes that creep up, as a text's does, would otherwise need fresh pages in every run.
+            let capacity = len.max(self.capacity + self.capacity / 2);
+            *self = Self::default();
+            check_memory(capacity)?;
+            let scratch = Scratch::try_new(capacity).ok_or(OpError::OutOfMemory { bytes: capacity })?;
+            *self = Self { scratch, capacity };
+        }
+        Ok(self.scratch.slice(len))
+    }
+}
+
+pub(super) struct Memory {
+    pub entries: Vec<Entry>,
+    /// Whether each entry differs from the last run's.
+    changed: Vec<bool>,
+    has_changes: bool,
+    pub buffers: Vec<Buffer>,
+}
+
+impl Memory {
+    /// Memory in which every value counts as changed.
+    pub fn new(plan: &Plan) -> Self {
+        let buffers = (0..plan.buffer_count).map(|_| Buffer::default()).collect();
+        Self { entries: plan.entries.clone(), changed: vec![true; plan.entries.len()], has_changes: true, buffers }
+    }
+
+    pub fn any_changed(&self, numbers: impl IntoIterator<Item = usize>) -> bool {
+        self.has_changes && numbers.into_iter().any(|number| self.changed[number])
+    }
+
+    pub fn mark_changed(&mut self, number: usize) {
+        self.changed[number] = true;
+        self.has_changes = true;
+    }
+
+    /// For the end of a run. One that fails leaves its changes for the next to act on.
+    pub fn forget_changes(&mut self) {
+        if std::mem::take(&mut self.has_changes) {
+            self.changed.fill(false);
+        }
+    }
+
+    pub fn set_type(&mut self, number: usize, ty: TensorType) {
+        if self.entries[number].ty.shape != ty.shape {
+            self.entries[number] = Entry::new(ty, None);
+            self.mark_changed(number);
+        }
+    }
+
+    pub fn set_shape(&mut self, number: usize, shape: &[usize]) {
+        let ty = &self.entries[number].ty;
+        if !has_shape(ty, shape) {
+            self.set_type(number, ty.with_shape(shape));
+        }
+    }
+
+    pub fn set_known(&mut self, number: usize, tensor: Tensor) {
+        if self.entries[number].known.as_ref() != Some(&tensor) {
+            self.entries[number].known = Some(tensor);
+            self.mark_changed(number);
+        }
+    }
+
+    fn held<'a>(&'a self, place: &'a Place, inputs: &'a [Tensor]) -> Option<&'a Tensor> {
+        match place {
+            Place::Input(index) => Some(&inputs[*index]),
+            Place::Constant(tensor) => Some(tensor),
+            Place::Known(number) => self.entries[*number].known.as_ref(),
+            Place::Buffer(_) => None,
+        }
+    }
+
+    pub fn bytes<'a>(&'a self, value: &'a Placed, inputs: &'a [Tensor]) -> &'a [u8] {
+        match value.place {
+            Place::Buffer(buffer) => self.buffers[buffer].scratch.view(self.entries[value.number].bytes),
+            _ => self.held(&value.place, inputs).map_or(&[], Tensor::bytes),
+        }
+    }
+
+    pub fn tensor(&self, value: &Placed, inputs: &[Tensor]) -> Result<Tensor, OpError> {
+        let ty = &self.entries[value.number].ty;
+        let held = self.held(&value.place, inputs);
+        if let Some(tensor) = held.filter(|tensor| has_shape(ty, tensor.shape()) && *tensor.elem() == ty.elem) {
+            return Ok(tensor.clone());
+        }
+        let unknown = || OpError::Unsupported(format!("a tensor whose shape stays {}", ty.shape_text()));
+        Tensor::from_bytes(ty.elem.clone(), &ty.fixed_shape().ok_or_else(unknown)?, self.bytes(value, inputs))
+    }
+}
+
+fn has_shape(ty: &TensorType, shape: &[usize]) -> bool {
+    ty.rank() == shape.len() && ty.shape.iter().zip(shape).all(|(dim, &size)| dim.is(size))
+}
