@@ -46,16 +46,16 @@ impl Operand {
 
     /// Writes the values that go with elements `start..` of the result.
     #[inline(always)]
-    fn expand(&self, bytes: &[u8], start: usize, mut out: &mut [f32]) {
+    fn expand<S: Simd>(&self, simd: S, bytes: &[u8], start: usize, mut out: &mut [f32]) {
         let (inner, outer) = self.walk.axes.split_last().expect("a walk has an axis");
         let (mut place, mut skipped) = (Place::after(outer, start / inner.count), start % inner.count);
         while !out.is_empty() {
             let run = out.split_off_mut(..out.len().min(inner.count - skipped)).expect("within the length");
             if inner.strides == [0] {
-                let value = self.decoder.decode(bytes, place.offsets[0] as usize, &mut [0.0])[0];
+                let value = self.decoder.decode(simd, bytes, place.offsets[0] as usize, &mut [0.0])[0];
                 run.fill(value);
             } else {
-                self.decoder.decode_into(bytes, place.offsets[0] as usize + skipped, run);
+                self.decoder.decode_into(simd, bytes, place.offsets[0] as usize + skipped, run);
             }
             place.advance(outer);
             skipped = 0;
@@ -81,7 +81,7 @@ impl Elementwise {
         // With a whole number of periods in a block, a value for each channel is expanded only once.
         let periods = operands.iter().filter(|operand| !operand.is_dense()).map(Operand::period);
         let period = periods.filter(|&period| period <= BLOCK).fold(1, usize::max);
-        let unit = (1..=BLOCK / period).map(|n| n * period).find(|len| len.is_multiple_of(32)).unwrap_or(period);
+        let unit = (1..=BLOCK / period).map(|n| n * period).find(|len| len.is_multiple_of(64)).unwrap_or(period);
         Some(Self { operands, function, encoder, block: BLOCK / unit * unit })
     }
 
@@ -126,10 +126,10 @@ fn run_band<S: Simd>(
         for (index, (operand, buffer)) in plan.operands.iter().zip(buffers.chunks_exact_mut(BLOCK)).enumerate() {
             let buffer = &mut buffer[..len];
             values[index] = if operand.is_dense() {
-                operand.decoder.decode(operands[index], start, buffer)
+                operand.decoder.decode(simd, operands[index], start, buffer)
             } else {
                 if !repeats[index] {
-                    operand.expand(operands[index], start, buffer);
+                    operand.expand(simd, operands[index], start, buffer);
                     repeats[index] = plan.block.is_multiple_of(operand.period());
                 }
                 buffer

@@ -2,20 +2,23 @@
 //!
 //! All but the depthwise ones are one kernel, which walks its left operand through strides and so needs no
 //! im2col copy. Sums are taken in an order that does not depend on the number of threads.
+#![allow(unsafe_code)]
 
 mod border;
 mod conv;
 mod conv_transpose;
 mod depthwise;
+mod finish;
 mod matmul;
-mod pack;
-mod product;
+pub(crate) mod pack;
+pub(crate) mod product;
+mod tile;
 mod weight_gradient;
 
 pub use conv::Conv;
 pub use conv_transpose::ConvTranspose;
+pub use finish::Finish;
 pub use matmul::{MatMul, Matrices};
-pub use product::Finish;
 pub use weight_gradient::WeightGradient;
 
 use crate::Window;

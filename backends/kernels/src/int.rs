@@ -10,7 +10,6 @@ mod direct;
 mod dot;
 mod filter;
 mod gather;
-mod lanes;
 mod limit;
 mod memory;
 mod panels;
@@ -19,6 +18,7 @@ mod shuffled;
 mod split;
 mod store;
 mod winograd;
+pub(crate) mod words;
 
 pub use filter::{Codes, Filter, centred_weights};
 pub use product::Product;

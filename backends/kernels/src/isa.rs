@@ -13,17 +13,30 @@ pub enum InstructionSet {
     Avx2,
     /// [`Self::Avx2`] and the 256-bit `vpdpbusd`.
     AvxVnni,
-    /// [`Self::Avx2`] and AVX-512 F, BW, VL and VNNI.
+    /// [`Self::Avx512`] and the 512-bit `vpdpbusd`.
     Avx512Vnni,
     /// Any 64-bit Arm core.
     Neon,
     /// [`Self::Neon`] and `sdot`.
     NeonDot,
+    /// [`Self::Avx2`] and AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// [`Self::NeonDot`] and `smmla`.
+    NeonI8mm,
 }
 
 impl InstructionSet {
     /// Every set, the slower before the faster.
-    const ALL: [Self; 6] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512Vnni, Self::Neon, Self::NeonDot];
+    const ALL: [Self; 8] = [
+        Self::Portable,
+        Self::Avx2,
+        Self::AvxVnni,
+        Self::Avx512,
+        Self::Avx512Vnni,
+        Self::Neon,
+        Self::NeonDot,
+        Self::NeonI8mm,
+    ];
 
     /// The spelling that `--isa` takes.
     pub fn name(self) -> &'static str {
@@ -31,9 +44,11 @@ impl InstructionSet {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
             Self::AvxVnni => "avx-vnni",
+            Self::Avx512 => "avx512",
             Self::Avx512Vnni => "avx512-vnni",
             Self::Neon => "neon",
             Self::NeonDot => "neon-dot",
+            Self::NeonI8mm => "neon-i8mm",
         }
     }
 
@@ -47,17 +62,21 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             Self::AvxVnni => Self::Avx2.is_available() && is_x86_feature_detected!("avxvnni"),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512Vnni => {
+            Self::Avx512 => {
                 Self::Avx2.is_available()
                     && is_x86_feature_detected!("avx512f")
                     && is_x86_feature_detected!("avx512bw")
                     && is_x86_feature_detected!("avx512vl")
-                    && is_x86_feature_detected!("avx512vnni")
+                    && is_x86_feature_detected!("avx512dq")
             }
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni => Self::Avx512.is_available() && is_x86_feature_detected!("avx512vnni"),
             #[cfg(target_arch = "aarch64")]
             Self::Neon => std::arch::is_aarch64_feature_detected!("neon"),
             #[cfg(target_arch = "aarch64")]
             Self::NeonDot => Self::Neon.is_available() && std::arch::is_aarch64_feature_detected!("dotprod"),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonI8mm => Self::NeonDot.is_available() && std::arch::is_aarch64_feature_detected!("i8mm"),
             _ => false,
         }
     }
@@ -96,14 +115,28 @@ impl Isa {
         self.0.name()
     }
 
-    /// Whether kernels may use AVX2, FMA and F16C, as they may under both VNNI sets.
+    /// Whether kernels may use AVX2, FMA and F16C, as they may under every later x86 set.
     pub fn has_avx2(self) -> bool {
-        matches!(self.0, InstructionSet::Avx2 | InstructionSet::AvxVnni | InstructionSet::Avx512Vnni)
+        matches!(self.0, InstructionSet::Avx2 | InstructionSet::AvxVnni) || self.has_avx512()
     }
 
     /// Whether kernels may use NEON.
     pub fn has_neon(self) -> bool {
-        matches!(self.0, InstructionSet::Neon | InstructionSet::NeonDot)
+        matches!(self.0, InstructionSet::Neon | InstructionSet::NeonDot | InstructionSet::NeonI8mm)
+    }
+
+    pub(crate) fn has_avx512(self) -> bool {
+        matches!(self.0, InstructionSet::Avx512 | InstructionSet::Avx512Vnni)
+    }
+
+    /// The lanes of the vectors that `dispatch!` gives.
+    pub(crate) fn lanes(self) -> usize {
+        if self.has_avx512() || self == Self::PORTABLE { 16 } else { 8 }
+    }
+
+    /// This set, or AVX2 if `len` lanes would leave half of an AVX-512 vector idle.
+    pub(crate) fn for_lanes(self, len: usize) -> Self {
+        if self.has_avx512() && len <= 8 { Self(InstructionSet::Avx2) } else { self }
     }
 }
 

@@ -1,5 +1,6 @@
 //! SIMD kernels over slices, and the thread pool, for the CPU back end of qcc.
 
+mod depthwise;
 pub mod elementwise;
 pub mod float;
 pub mod int;

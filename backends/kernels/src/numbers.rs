@@ -2,7 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::simd::{Floats, LANES, Simd, clamp, round_small};
+use crate::simd::{Code, Floats, Simd, map_lanes};
 
 /// How numbers are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,31 +65,47 @@ impl Decoder {
 
     /// The values of elements `start..start + buffer.len()` of `bytes`. Floats are not copied.
     #[inline(always)]
-    pub(crate) fn decode<'a>(&self, bytes: &'a [u8], start: usize, buffer: &'a mut [f32]) -> &'a [f32] {
+    pub(crate) fn decode<'a, S: Simd>(
+        &self,
+        simd: S,
+        bytes: &'a [u8],
+        start: usize,
+        buffer: &'a mut [f32],
+    ) -> &'a [f32] {
         if self.storage == Storage::F32 {
             return &cast_slice(bytes)[start..start + buffer.len()];
         }
-        self.decode_into(bytes, start, buffer);
+        self.decode_into(simd, bytes, start, buffer);
         buffer
     }
 
     /// Writes the values of elements `start..start + out.len()` of `bytes`.
     #[inline(always)]
-    pub(crate) fn decode_into(&self, bytes: &[u8], start: usize, out: &mut [f32]) {
+    pub(crate) fn decode_into<S: Simd>(&self, simd: S, bytes: &[u8], start: usize, out: &mut [f32]) {
         let bytes = &bytes[start * self.storage.size()..][..out.len() * self.storage.size()];
-        match self.storage {
-            Storage::U8 => self.widen::<u8>(bytes, out),
-            Storage::I8 => self.widen::<i8>(cast_slice(bytes), out),
-            Storage::U16 => self.widen::<u16>(cast_slice(bytes), out),
-            Storage::I16 => self.widen::<i16>(cast_slice(bytes), out),
-            Storage::F32 => out.copy_from_slice(cast_slice(bytes)),
-        }
+        simd.enter(
+            #[inline(always)]
+            || match self.storage {
+                Storage::U8 => self.widen::<S, u8>(simd, bytes, out),
+                Storage::I8 => self.widen::<S, i8>(simd, cast_slice(bytes), out),
+                Storage::U16 => self.widen::<S, u16>(simd, cast_slice(bytes), out),
+                Storage::I16 => self.widen::<S, i16>(simd, cast_slice(bytes), out),
+                Storage::F32 => out.copy_from_slice(cast_slice(bytes)),
+            },
+        );
     }
 
     #[inline(always)]
-    fn widen<T: Copy + Into<i32>>(self, codes: &[T], out: &mut [f32]) {
-        for (out, &code) in out.iter_mut().zip(codes) {
-            *out = code.into().wrapping_sub(self.zero) as f32 * self.scale;
+    fn widen<S: Simd, T: Code>(self, simd: S, codes: &[T], out: &mut [f32]) {
+        let (zero, scale) = (simd.splat_int(self.zero), simd.splat(self.scale));
+        let mut vectors = out.chunks_exact_mut(S::LANES);
+        for (out, codes) in vectors.by_ref().zip(codes.chunks_exact(S::LANES)) {
+            (simd.to_floats(simd.sub_ints(simd.load_ints(codes), zero)) * scale).store(out);
+        }
+        let rest = vectors.into_remainder();
+        if !rest.is_empty() {
+            let codes = simd.load_ints_part(&codes[codes.len() - rest.len()..]);
+            simd.store_part(simd.to_floats(simd.sub_ints(codes, zero)) * scale, rest);
         }
     }
 }
@@ -106,46 +122,82 @@ impl Encoder {
     /// Writes `values` to `out`, which has room for just that many.
     #[inline(always)]
     pub(crate) fn encode<S: Simd>(&self, simd: S, values: &[f32], out: &mut [u8]) {
-        match self.scaling {
-            Scaling::Times(factor) => self.encode_scaled::<S, false>(simd, values, factor, out),
-            Scaling::Over(divisor) => self.encode_scaled::<S, true>(simd, values, divisor, out),
-        }
+        simd.enter(
+            #[inline(always)]
+            || match self.scaling {
+                Scaling::Times(factor) => self.encode_scaled::<S, false>(simd, values, factor, out),
+                Scaling::Over(divisor) => self.encode_scaled::<S, true>(simd, values, divisor, out),
+            },
+        );
     }
 
     #[inline(always)]
     fn encode_scaled<S: Simd, const DIVIDE: bool>(self, simd: S, values: &[f32], by: f32, out: &mut [u8]) {
-        let [low, high] = self.clamp;
-        let scaled = |value: f32| if DIVIDE { value / by } else { value * by };
-        let code = |value: f32| {
-            let value = scaled(value);
-            round_small(clamp(if value.is_nan() { 0.0 } else { value }, low, high)).wrapping_add(self.zero)
+        let scaler = Scaler::<S, DIVIDE> {
+            simd,
+            by: simd.splat(by),
+            low: simd.splat(self.clamp[0]),
+            high: simd.splat(self.clamp[1]),
         };
+        // Narrowing saturates to signed words and to unsigned bytes, so the other two types are moved there and back.
         match self.storage {
             Storage::F32 => {
-                for (out, &value) in cast_slice_mut::<u8, f32>(out).iter_mut().zip(values) {
-                    *out = clamp(scaled(value), low, high);
-                }
+                let out = cast_slice_mut::<u8, f32>(out);
+                map_lanes!(simd: S, out, |values| scaler.scaled(values).clamp(scaler.low, scaler.high));
             }
             Storage::U16 | Storage::I16 => {
-                for (out, &value) in cast_slice_mut::<u8, u16>(out).iter_mut().zip(values) {
-                    *out = code(value) as u16;
+                let shift = if self.storage == Storage::U16 { 0x8000 } else { 0 };
+                let (zero, flips) = (simd.splat_int(self.zero - shift), simd.splat_int(shift << 16 | shift));
+                for (out, values) in out.chunks_mut(4 * S::LANES).zip(values.chunks(2 * S::LANES)) {
+                    let [a, b] = scaler.rounded(values);
+                    let words = simd.narrow_to_words([simd.add_ints(a, zero), simd.add_ints(b, zero)]);
+                    simd.store_ints_part(simd.xor(words, flips), out);
                 }
             }
             Storage::U8 | Storage::I8 => {
-                let ((blocks, tail), (out, out_tail)) = (values.as_chunks::<{ 4 * LANES }>(), out.as_chunks_mut());
-                let (by, low, high) = (simd.splat(by), simd.splat(low), simd.splat(high));
-                for (out, block) in out.iter_mut().zip(blocks) {
-                    let mut vectors = [by; 4];
-                    for (index, vector) in vectors.iter_mut().enumerate() {
-                        let value = simd.load(&block[index * LANES..]);
-                        *vector = if DIVIDE { value / by } else { value * by }.nan_to_zero().clamp(low, high);
-                    }
-                    *out = simd.round_to_bytes(vectors, self.zero);
-                }
-                for (out, &value) in out_tail.iter_mut().zip(tail) {
-                    *out = code(value) as u8;
+                let shift = if self.storage == Storage::I8 { 0x80 } else { 0 };
+                let flips = simd.splat_int(i32::from_ne_bytes([shift; 4]));
+                let zero = (self.zero + i32::from(shift)) as i16;
+                for (out, values) in out.chunks_mut(4 * S::LANES).zip(values.chunks(4 * S::LANES)) {
+                    simd.store_ints_part(simd.xor(simd.narrow_to_bytes(scaler.rounded(values), zero), flips), out);
                 }
             }
         }
+    }
+}
+
+/// An [`Encoder`]'s constants, in vectors.
+struct Scaler<S: Simd, const DIVIDE: bool> {
+    simd: S,
+    by: S::F,
+    low: S::F,
+    high: S::F,
+}
+
+impl<S: Simd, const DIVIDE: bool> Scaler<S, DIVIDE> {
+    #[inline(always)]
+    fn scaled(&self, values: S::F) -> S::F {
+        if DIVIDE { values / self.by } else { values * self.by }
+    }
+
+    /// The codes, less the zero point, of up to `N` vectors of values.
+    #[inline(always)]
+    fn rounded<const N: usize>(&self, values: &[f32]) -> [S::I; N] {
+        let simd = self.simd;
+        let mut vectors = [self.by; N];
+        if values.len() == N * S::LANES {
+            for (index, vector) in vectors.iter_mut().enumerate() {
+                *vector = simd.load(&values[index * S::LANES..]);
+            }
+        } else {
+            for (index, vector) in vectors.iter_mut().enumerate() {
+                *vector = simd.load_part(&values[values.len().min(index * S::LANES)..]);
+            }
+        }
+        let mut codes = [simd.splat_int(0); N];
+        for index in 0..N {
+            codes[index] = simd.round_to_ints(simd.nan_to_zero(self.scaled(vectors[index])).clamp(self.low, self.high));
+        }
+        codes
     }
 }

@@ -1,11 +1,10 @@
 //! The products inside a recurrent layer: one short vector at a time, times a matrix that stays in the cache.
 
-use crate::simd::{Floats, LANES, Simd, dispatch};
+use crate::simd::{Floats, Portable, Simd, dispatch};
 use crate::{Decoder, Encoder, Isa};
 
-/// How many blocks of rows are summed at once, to hide the latency of each sum.
-const BLOCKS: usize = 4;
-const BAND: usize = BLOCKS * LANES;
+/// The rows that are summed at once: several vectors, to hide the latency of each sum.
+const BAND: usize = 32;
 
 /// Bands of rows, each stored column after column, so that no sum runs across a vector's lanes.
 fn banded<T: Copy + Default, const RUN: usize>(rows: &[T], depth: usize) -> Vec<[[T; RUN]; BAND]> {
@@ -31,22 +30,23 @@ impl FloatRows {
 
     /// Writes each row's product with `vector`.
     pub fn times(&self, isa: Isa, vector: &[f32], out: &mut [f32]) {
-        dispatch!(isa, float_products(&self.0, vector, out));
+        dispatch!(narrow isa, float_products(&self.0, vector, out));
     }
 }
 
 #[inline(always)]
 fn float_products<S: Simd>(simd: S, weights: &[[[f32; 1]; BAND]], vector: &[f32], out: &mut [f32]) {
     for (band, out) in weights.chunks_exact(vector.len()).zip(out.chunks_mut(BAND)) {
-        let mut sums = [simd.splat(0.0); BLOCKS];
+        let mut sums = [simd.splat(0.0); BAND / 8];
+        let sums = &mut sums[..BAND / S::LANES];
         for (column, &x) in band.iter().zip(vector) {
             for (block, sum) in sums.iter_mut().enumerate() {
-                *sum = simd.load(&column.as_flattened()[block * LANES..]).mul_add(simd.splat(x), *sum);
+                *sum = simd.load(&column.as_flattened()[block * S::LANES..]).mul_add(simd.splat(x), *sum);
             }
         }
         let mut totals = [0.0; BAND];
-        for (block, sum) in sums.into_iter().enumerate() {
-            sum.store(&mut totals[block * LANES..]);
+        for (block, sum) in sums.iter().enumerate() {
+            sum.store(&mut totals[block * S::LANES..]);
         }
         out.copy_from_slice(&totals[..out.len()]);
     }
@@ -66,7 +66,7 @@ impl IntegerRows {
 
     /// Writes `f32(sum) * (scale * row_scale)` for each row. `codes` has an even length, and the sums fit an `i32`.
     pub fn times(&self, isa: Isa, codes: &[i16], scale: f32, out: &mut [f32]) {
-        dispatch!(isa, integer_products(self, codes.as_chunks().0, scale, out));
+        dispatch!(narrow isa, integer_products(self, codes.as_chunks().0, scale, out));
     }
 }
 
@@ -89,7 +89,7 @@ fn integer_products<S: Simd>(_: S, rows: &IntegerRows, codes: &[[i16; 2]], scale
 
 /// Reads the elements of `bytes` from `start` on into `out`.
 pub fn read_row(decoder: &Decoder, bytes: &[u8], start: usize, out: &mut [f32]) {
-    decoder.decode_into(bytes, start, out);
+    decoder.decode_into(Portable, bytes, start, out);
 }
 
 /// Writes `values` to the elements of `bytes` from `start` on.

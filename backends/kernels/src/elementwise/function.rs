@@ -1,7 +1,7 @@
 //! The functions of floats that an elementwise operator can apply.
 
 use super::MAX_OPERANDS;
-use crate::simd::{Simd, clamp, math, round_small};
+use crate::simd::{Floats, Simd, map_lanes, math};
 
 /// A function of one or more floats.
 #[allow(missing_docs)]
@@ -69,17 +69,6 @@ pub enum Function {
     PassClosed,
 }
 
-/// `out[i] = body`, with the names bound to element `i` of each operand. A closure might not be inlined.
-macro_rules! map {
-    ($out:ident, |$($name:ident),*| $body:expr) => {{
-        $(let $name = &$name[..$out.len()];)*
-        for at in 0..$out.len() {
-            $(let $name = $name[at];)*
-            $out[at] = $body;
-        }
-    }};
-}
-
 impl Function {
     pub(super) fn operands(&self) -> usize {
         use Function::*;
@@ -101,61 +90,78 @@ impl Function {
         }
     }
 
+    /// Fills `out` from as many elements of each operand.
     #[inline(always)]
-    pub(super) fn apply<S: Simd>(&self, simd: S, [x, y, z, w]: [&[f32]; MAX_OPERANDS], out: &mut [f32]) {
+    pub(crate) fn apply<S: Simd>(&self, simd: S, operands: [&[f32]; MAX_OPERANDS], out: &mut [f32]) {
+        simd.enter(
+            #[inline(always)]
+            || self.apply_here(simd, operands, out),
+        );
+    }
+
+    #[inline(always)]
+    fn apply_here<S: Simd>(&self, simd: S, [x, y, z, w]: [&[f32]; MAX_OPERANDS], out: &mut [f32]) {
+        macro_rules! map {
+            (|$($name:ident),*| $body:expr) => {
+                map_lanes!(simd: S, out, |$($name),*| $body)
+            };
+        }
+        let (zero, half, one) = (simd.splat(0.0), simd.splat(0.5), simd.splat(1.0));
         match *self {
             Self::Identity => out.copy_from_slice(x),
-            Self::Neg => map!(out, |x| -x),
-            Self::Abs => map!(out, |x| x.abs()),
-            Self::Sqrt => map!(out, |x| x.sqrt()),
-            Self::Rsqrt => map!(out, |x| 1.0 / x.sqrt()),
-            Self::Reciprocal => map!(out, |x| 1.0 / x),
-            Self::Exp => map!(out, |x| math::exp(simd, x)),
-            Self::Sigmoid => map!(out, |x| math::sigmoid(simd, x)),
-            Self::Tanh => map!(out, |x| math::tanh(simd, x)),
-            Self::Erf => map!(out, |x| math::erf(simd, x)),
-            Self::Gelu => map!(out, |x| math::gelu(simd, x)),
-            Self::GeluTanh => map!(out, |x| math::gelu_tanh(simd, x)),
-            Self::Silu => map!(out, |x| x * math::sigmoid(simd, x)),
-            Self::HardSwish => map!(out, |x| x * clamp(x * (1.0 / 6.0) + 0.5, 0.0, 1.0)),
-            Self::HardSigmoid { slope, offset } => map!(out, |x| clamp(x * slope + offset, 0.0, 1.0)),
-            Self::LeakyRelu(slope) => map!(out, |x| if x < 0.0 { x * slope } else { x }),
-            Self::Elu { alpha, beta } => {
-                map!(out, |x| beta * if x > 0.0 { x } else { alpha * math::exp_m1(simd, x) })
+            Self::Neg => map!(|x| simd.times_sign(x, simd.splat(-1.0))),
+            Self::Abs => map!(|x| simd.abs(x)),
+            Self::Sqrt => map!(|x| x.sqrt()),
+            Self::Rsqrt => map!(|x| one / x.sqrt()),
+            Self::Reciprocal => map!(|x| one / x),
+            Self::Exp => map!(|x| math::exp(simd, x)),
+            Self::Sigmoid => map!(|x| math::sigmoid(simd, x)),
+            Self::Tanh => map!(|x| math::tanh(simd, x)),
+            Self::Erf => map!(|x| math::erf(simd, x)),
+            Self::Gelu => map!(|x| math::gelu(simd, x)),
+            Self::GeluTanh => map!(|x| math::gelu_tanh(simd, x)),
+            Self::Silu => map!(|x| x * math::sigmoid(simd, x)),
+            Self::HardSwish => map!(|x| x * (x * simd.splat(1.0 / 6.0) + half).clamp(zero, one)),
+            Self::HardSigmoid { slope, offset } => {
+                map!(|x| (x * simd.splat(slope) + simd.splat(offset)).clamp(zero, one))
             }
-            Self::Log => map!(out, |x| math::log(simd, x)),
-            Self::Square => map!(out, |x| x * x),
-            Self::Floor => map!(out, |x| x.floor()),
-            Self::Round => map!(out, |x| x.round_ties_even()),
-            Self::Scalar(ref function) => map!(out, |x| function(x)),
-            Self::Add => map!(out, |x, y| x + y),
-            Self::Sub => map!(out, |x, y| x - y),
-            Self::Mul => map!(out, |x, y| x * y),
-            Self::Div => map!(out, |x, y| x / y),
-            Self::Max => map!(out, |x, y| if x > y || x.is_nan() { x } else { y }),
-            Self::Min => map!(out, |x, y| if x < y || x.is_nan() { x } else { y }),
-            Self::Pow => map!(out, |x, y| x.powf(y)),
-            Self::Prelu { factors } => map!(out, |x, y| if x >= 0.0 { x * factors[0] } else { x * y * factors[1] }),
-            Self::Equal => map!(out, |x, y| f32::from(x == y)),
-            Self::NotEqual => map!(out, |x, y| f32::from(x != y)),
-            Self::Less => map!(out, |x, y| f32::from(x < y)),
-            Self::LessEqual => map!(out, |x, y| f32::from(x <= y)),
-            Self::MulAdd => map!(out, |x, y, z| simd.mul_add(x, y, z)),
-            Self::Select => map!(out, |x, y, z| if x != 0.0 { y } else { z }),
-            Self::FakeQuant => map!(out, |x, y, z, w| fake_quant(x, y, z, w)),
-            Self::NudgedFakeQuant => map!(out, |x, y, z, w| nudged_fake_quant(x, y, z, w)),
-            Self::PassOpen => map!(out, |x, y, z, w| if (z < y) & (y < w) { x } else { 0.0 }),
-            Self::PassClosed => map!(out, |x, y, z, w| if (z <= y) & (y <= w) { x } else { 0.0 }),
+            Self::LeakyRelu(slope) => map!(|x| simd.select(simd.less(x, zero), x * simd.splat(slope), x)),
+            Self::Elu { alpha, beta } => {
+                let (alpha, beta) = (simd.splat(alpha), simd.splat(beta));
+                map!(|x| beta * simd.select(simd.less(zero, x), x, alpha * math::exp_m1(simd, x)))
+            }
+            Self::Log => map!(|x| math::log(simd, x)),
+            Self::Square => map!(|x| x * x),
+            Self::Floor => map!(|x| x.floor()),
+            Self::Round => map!(|x| x.round_ties_even()),
+            Self::Scalar(ref function) => out.iter_mut().zip(x).for_each(|(out, &x)| *out = function(x)),
+            Self::Add => map!(|x, y| x + y),
+            Self::Sub => map!(|x, y| x - y),
+            Self::Mul => map!(|x, y| x * y),
+            Self::Div => map!(|x, y| x / y),
+            Self::Max => map!(|x, y| simd.select(simd.equal(x, x), x.max(y), x)),
+            Self::Min => map!(|x, y| simd.select(simd.equal(x, x), x.min(y), x)),
+            Self::Pow => out.iter_mut().zip(x).zip(y).for_each(|((out, x), &y)| *out = x.powf(y)),
+            Self::Prelu { factors } => {
+                let (above, below) = (simd.splat(factors[0]), simd.splat(factors[1]));
+                map!(|x, y| simd.select(simd.less_equal(zero, x), x * above, x * y * below))
+            }
+            Self::Equal => map!(|x, y| simd.select(simd.equal(x, y), one, zero)),
+            Self::NotEqual => map!(|x, y| simd.select(simd.equal(x, y), zero, one)),
+            Self::Less => map!(|x, y| simd.select(simd.less(x, y), one, zero)),
+            Self::LessEqual => map!(|x, y| simd.select(simd.less_equal(x, y), one, zero)),
+            Self::MulAdd => map!(|x, y, z| x.mul_add(y, z)),
+            Self::Select => map!(|x, y, z| simd.select(simd.equal(x, zero), z, y)),
+            Self::FakeQuant => {
+                map!(|x, y, z, w| simd.round_small(simd.select(simd.equal(x, x), x / y, zero).clamp(z, w)) * y)
+            }
+            Self::NudgedFakeQuant => map!(|x, y, z, w| ((x.clamp(z * y, w * y) - z * y) / y + z + half).floor() * y),
+            Self::PassOpen => {
+                map!(|x, y, z, w| simd.select(simd.less(z, y), simd.select(simd.less(y, w), x, zero), zero))
+            }
+            Self::PassClosed => {
+                map!(|x, y, z, w| simd.select(simd.less_equal(z, y), simd.select(simd.less_equal(y, w), x, zero), zero))
+            }
         }
     }
-}
-
-#[inline(always)]
-fn fake_quant(x: f32, scale: f32, low: f32, high: f32) -> f32 {
-    round_small(clamp(if x.is_nan() { 0.0 } else { x / scale }, low, high)) as f32 * scale
-}
-
-#[inline(always)]
-fn nudged_fake_quant(x: f32, scale: f32, low: f32, high: f32) -> f32 {
-    ((clamp(x, low * scale, high * scale) - low * scale) / scale + low + 0.5).floor() * scale
 }

@@ -1,8 +1,9 @@
 //! Float convolution.
 
+use super::Finish;
 use super::border::Border;
 use super::pack::{pack, packed_len};
-use super::product::{Finish, Nest, Product};
+use super::product::{Nest, Product};
 use super::{ConvShape, depthwise};
 use crate::Isa;
 use crate::pool::Pool;

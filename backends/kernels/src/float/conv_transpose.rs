@@ -3,9 +3,10 @@
 //! With stride `s`, every `s`-th output pixel is reached by the same taps. Each such phase is a plain convolution, so
 //! no time is spent on inserted zeros.
 
+use super::Finish;
 use super::border::Border;
 use super::pack::{pack, packed_len};
-use super::product::{Finish, Nest, Product};
+use super::product::{Nest, Product};
 use super::{ConvShape, depthwise};
 use crate::pool::Pool;
 use crate::{Isa, Window};
@@ -102,7 +103,7 @@ impl ConvTranspose {
     /// between those that it writes; taps lie `tap_stride` apart, and each group's weights lie together.
     pub fn pack(&self, weights: &[f32], [read, written]: [usize; 2], tap_stride: usize, mut packed: &mut [f32]) {
         if self.shape.is_depthwise() {
-            return depthwise::pack(&self.shape, weights, packed);
+            return depthwise::pack_transposed(&self.shape, weights, packed);
         }
         for weights in weights.chunks_exact(weights.len() / self.shape.groups) {
             for phase in &self.phases {

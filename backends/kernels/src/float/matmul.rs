@@ -1,7 +1,8 @@
 //! Float matrix products, batched and broadcast, with either operand transposed.
 
+use super::Finish;
 use super::pack::{pack, packed_len};
-use super::product::{Finish, Nest, PANEL, Product};
+use super::product::{Nest, PANEL, Product};
 use crate::Isa;
 use crate::pool::Pool;
 

@@ -3,12 +3,12 @@
 use super::product::{Nest, PANEL};
 
 /// The floats that [`pack`] writes.
-pub(super) fn packed_len(depth: usize, columns: usize) -> usize {
+pub(crate) fn packed_len(depth: usize, columns: usize) -> usize {
     depth * columns.next_multiple_of(PANEL)
 }
 
 /// Writes `out[panel][k][j] = source[depth[k] + (panel * PANEL + j) * column_stride]`, and zeros past the last column.
-pub(super) fn pack(source: &[f32], depth: Nest, columns: usize, column_stride: usize, out: &mut [f32]) {
+pub(crate) fn pack(source: &[f32], depth: Nest, columns: usize, column_stride: usize, out: &mut [f32]) {
     if depth.len() == 0 {
         return;
     }

@@ -1,52 +1,35 @@
 //! The matrix product behind every float layer: `out[m][n] = Σ left[rows[m] + depth[k]] · right[k][n]`.
-#![allow(unsafe_code)]
 
 use std::ops::Range;
 
+use super::Finish;
 use super::pack::packed_len;
+use super::tile::{self, Depth, MAX_COLUMNS, MAX_ROWS, MIN_ROWS, Sums, Tile};
 use crate::Isa;
 use crate::pool::Pool;
-use crate::simd::{Floats, LANES, Simd, dispatch};
+use crate::simd::{Floats, MAX_LANES, Simd, dispatch};
 
-/// The columns of a tile.
-pub(super) const PANEL: usize = 2 * LANES;
+/// The columns of the right operand that are packed together, for any instruction set.
+pub(crate) const PANEL: usize = MAX_LANES;
 
-/// The rows of a tile: with two vectors each, the sums fill 12 of AVX2's 16 registers, or 24 of NEON's 32.
-const TILE_ROWS: usize = 6;
+/// Every tile's rows divide this.
+const ROW_UNIT: usize = 24;
 
 /// The floats of the left operand that one band of rows reads; they stay in the second-level cache for all panels.
 const BAND_FLOATS: usize = 48 * 1024;
+const MAX_BAND: usize = 8 * ROW_UNIT;
 
-/// The depth beyond which a panel would not stay in the second-level cache.
-const BLOCK_DEPTH: usize = 2048;
+/// A right operand of up to this many floats is cheap to read again, so short bands keep the rest in the first level.
+const SMALL_RIGHT: usize = 16 * 1024;
+
+/// The depth beyond which the panels of a tile would not stay in the second-level cache.
+const BLOCK_DEPTH: usize = 1536;
 
 const MACS_PER_NANO: usize = 40;
 
-/// What happens to a sum before it is stored: `clamp(sum + bias)`, then `clamp(that + residual)` if there is one.
-#[derive(Clone, Copy, Debug)]
-pub struct Finish<'a> {
-    /// One for each output channel.
-    pub bias: Option<&'a [f32]>,
-    /// The least and the greatest result.
-    pub clamp: [f32; 2],
-    /// A tensor of the result's shape, and the bounds of the sum with it.
-    pub residual: Option<(&'a [f32], [f32; 2])>,
-}
-
-impl<'a> Finish<'a> {
-    /// Stores the sum as it is.
-    pub const NONE: Self = Self { bias: None, clamp: [f32::NEG_INFINITY, f32::INFINITY], residual: None };
-
-    /// The same, for a result that starts at `element`, in channel `channel`.
-    pub(super) fn skip(self, element: usize, channel: usize) -> Self {
-        let residual = self.residual.map(|(residual, clamp)| (&residual[element..], clamp));
-        Self { bias: self.bias.map(|bias| &bias[channel..]), residual, ..self }
-    }
-}
-
 /// Three nested loops, the outermost first, which give a sequence of offsets.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Nest {
+pub(crate) struct Nest {
     pub counts: [usize; 3],
     pub strides: [usize; 3],
 }
@@ -57,7 +40,7 @@ pub(super) struct Cursor {
 }
 
 impl Nest {
-    pub(super) fn line(count: usize, stride: usize) -> Self {
+    pub(crate) fn line(count: usize, stride: usize) -> Self {
         Self { counts: [1, 1, count], strides: [0, 0, stride] }
     }
 
@@ -121,7 +104,7 @@ impl Cursor {
 
 /// Where a product finds its operands and puts its result.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Product {
+pub(crate) struct Product {
     pub rows: Nest,
     pub depth: Nest,
     pub columns: usize,
@@ -136,6 +119,8 @@ struct Checked<'a> {
     right: &'a [f32],
     finish: Finish<'a>,
     out: *mut f32,
+    /// Whether the sums start from what `out` holds.
+    adds: bool,
 }
 
 // SAFETY: `out` is a `&mut [f32]`, of which threads write disjoint blocks.
@@ -147,14 +132,40 @@ impl Product {
     }
 
     pub(super) fn nanos(&self) -> usize {
-        self.rows.len() * self.columns.next_multiple_of(LANES) * (self.depth.len() + 8) / MACS_PER_NANO
+        self.rows.len() * self.columns.next_multiple_of(PANEL / 2) * (self.depth.len() + 8) / MACS_PER_NANO
+    }
+
+    /// The product of `rows` rows, which lie `left_stride` and `out_stride` apart, with a packed matrix.
+    pub(crate) fn of_matrices([rows, depth, columns]: [usize; 3], left_stride: usize, out_stride: usize) -> Self {
+        Self {
+            rows: Nest::line(rows, left_stride),
+            depth: Nest::line(depth, 1),
+            columns,
+            out_strides: [0, 0, out_stride],
+        }
+    }
+
+    fn checked<'a>(&self, [left, right]: [&'a [f32]; 2], finish: Finish<'a>, out: &'a mut [f32]) -> Checked<'a> {
+        let out_len = self.out_rows().last().saturating_add(self.columns);
+        assert!(self.depth.len() == 0 || self.rows.last().saturating_add(self.depth.last()) < left.len());
+        assert!(packed_len(self.depth.len(), self.columns) <= right.len());
+        assert!(out_len <= out.len() && self.out_rows().keeps_apart(self.columns));
+        let product = Self { depth: self.depth.merged(), ..*self };
+        Checked { product, left, right, finish, out: out.as_mut_ptr(), adds: false }
+    }
+
+    /// Writes the product to `out`, or adds it if `adds`, from within another kernel. `right` is packed.
+    #[inline(always)]
+    pub(crate) fn run_here<S: Simd>(&self, simd: S, operands: [&[f32]; 2], out: &mut [f32], adds: bool) {
+        let checked = Checked { adds, ..self.checked(operands, Finish::NONE, out) };
+        block(simd, &checked, 0..self.rows.len(), 0..self.columns);
     }
 
     /// `right` is packed. Without a pool, runs on this thread.
     pub(super) fn run(
         &self,
         isa: Isa,
-        [left, right]: [&[f32]; 2],
+        operands: [&[f32]; 2],
         finish: Finish<'_>,
         out: &mut [f32],
         pool: Option<&mut Pool>,
@@ -163,21 +174,18 @@ impl Product {
         if rows == 0 || panels == 0 {
             return;
         }
-        let out_len = self.out_rows().last().saturating_add(self.columns);
-        assert!(self.depth.len() == 0 || self.rows.last().saturating_add(self.depth.last()) < left.len());
-        assert!(packed_len(self.depth.len(), self.columns) <= right.len());
-        assert!(out_len <= out.len() && self.out_rows().keeps_apart(self.columns));
-        let product = Self { depth: self.depth.merged(), ..*self };
-        let checked = Checked { product, left, right, finish, out: out.as_mut_ptr() };
+        let (isa, checked) = (isa.for_lanes(self.columns), self.checked(operands, finish, out));
 
         // Cutting the larger operand spares each thread from reading all of it.
-        let (tasks, tiles) = (pool.as_ref().map_or(1, |pool| pool.tasks_for(self.nanos())), rows.div_ceil(TILE_ROWS));
+        let unit = if isa.has_avx512() { MAX_ROWS } else { 6 };
+        let (tasks, tiles) = (pool.as_ref().map_or(1, |pool| pool.tasks_for(self.nanos())), rows.div_ceil(unit));
         let across = if self.columns > rows { tasks.min(panels) } else { (tasks / tiles).clamp(1, panels) };
         let down = (tasks / across).clamp(1, tiles);
         let task = |task: usize| {
             let (y, x) = (task / across, task % across);
-            let rows = tiles * y / down * TILE_ROWS..rows.min(tiles * (y + 1) / down * TILE_ROWS);
-            dispatch!(isa, block(&checked, rows, panels * x / across..panels * (x + 1) / across))
+            let rows = tiles * y / down * unit..rows.min(tiles * (y + 1) / down * unit);
+            let columns = panels * x / across * PANEL..self.columns.min(panels * (x + 1) / across * PANEL);
+            dispatch!(isa, block(&checked, rows, columns))
         };
         match pool {
             Some(pool) => pool.run(down * across, &|index, _| task(index)),
@@ -186,188 +194,135 @@ impl Product {
     }
 }
 
-/// Computes a block of the result, which no other thread touches.
+/// Computes a block of the result, which no other thread touches. Its columns start with a panel.
 #[inline(always)]
-fn block<S: Simd>(simd: S, job: &Checked<'_>, rows: Range<usize>, panels: Range<usize>) {
-    let Product { depth, columns, .. } = job.product;
-    let (runs, run_len) = (depth.counts[0] * depth.counts[1], depth.counts[2]);
-    // The depth is cut between runs, or within the only one.
-    let (units, unit_len) = if runs == 1 { (run_len, 1) } else { (runs, run_len) };
-    let passes = if rows.len() <= TILE_ROWS { 1 } else { depth.len().div_ceil(BLOCK_DEPTH).clamp(1, units.max(1)) };
-    let band = (BAND_FLOATS * passes / depth.len().max(1)).clamp(64, 512);
-    let bands = rows.len().div_ceil(band);
-    let out_rows = job.product.out_rows();
-    for pass in 0..passes {
-        let part = units * pass / passes..units * (pass + 1) / passes;
-        let start = depth.cursor(part.start * unit_len);
-        let (runs, run_len) = if runs == 1 { (1, part.len()) } else { (part.len(), run_len) };
-        for band in 0..bands {
-            let (top, end) = (rows.start + rows.len() * band / bands, rows.start + rows.len() * (band + 1) / bands);
-            for panel in panels.clone() {
-                let right = &job.right[(panel * depth.len() + part.start * unit_len) * PANEL..];
-                let width = PANEL.min(columns - panel * PANEL);
-                let mut strip = Strip {
-                    job,
-                    start: &start,
-                    runs,
-                    run_len,
-                    right,
-                    column: panel * PANEL,
-                    width,
-                    first: pass == 0,
-                    last: pass + 1 == passes,
-                    bias: [0.0; PANEL],
-                    source: job.product.rows.cursor(top),
-                    target: out_rows.cursor(top),
-                };
-                if let Some(bias) = job.finish.bias {
-                    strip.bias[..width].copy_from_slice(&bias[panel * PANEL..][..width]);
-                }
-                strip.run(simd, end - top);
-            }
-        }
-    }
-}
-
-/// One panel of one band, over a part of the depth.
-struct Strip<'a> {
-    job: &'a Checked<'a>,
-    start: &'a Cursor,
-    runs: usize,
-    run_len: usize,
-    right: &'a [f32],
-    column: usize,
-    width: usize,
-    first: bool,
-    last: bool,
-    bias: [f32; PANEL],
-    source: Cursor,
-    target: Cursor,
-}
-
-type Sums = [[f32; PANEL]; TILE_ROWS];
-
-impl Strip<'_> {
-    #[inline(always)]
-    fn run<S: Simd>(&mut self, simd: S, mut rows: usize) {
-        let out_rows = self.job.product.out_rows();
-        while rows > 0 {
-            // A tile of under four rows waits on its own sums, so the last rows are shared out evenly.
-            let height = match rows {
-                7 | 8 | 13 => 4,
-                9 | 10 | 14 => 5,
-                _ => rows.min(TILE_ROWS),
+fn block<S: Simd>(simd: S, job: &Checked<'_>, rows: Range<usize>, columns: Range<usize>) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            let (nest, len) = (job.product.depth, job.product.depth.len());
+            let (runs, run_len) = (nest.counts[0] * nest.counts[1], nest.counts[2]);
+            // The depth is cut between runs, or within the only one.
+            let (units, unit_len) = if runs == 1 { (run_len, 1) } else { (runs, run_len) };
+            let passes = if rows.len() <= MAX_ROWS { 1 } else { len.div_ceil(BLOCK_DEPTH).clamp(1, units.max(1)) };
+            let most = match len * columns.len() <= SMALL_RIGHT {
+                true => 2 * ROW_UNIT,
+                false => (BAND_FLOATS * passes / len).next_multiple_of(ROW_UNIT).clamp(3 * ROW_UNIT, MAX_BAND),
             };
-            let (mut sources, mut targets, mut sums) = ([0; TILE_ROWS], [0; TILE_ROWS], [self.bias; TILE_ROWS]);
-            for row in 0..height {
-                (sources[row], targets[row]) = (self.source.offset, self.target.offset + self.column);
-                self.source.advance(&self.job.product.rows);
-                self.target.advance(&out_rows);
-                if !self.first {
-                    copy(self.out(targets[row]), &mut sums[row]);
+            let most = rows.len().div_ceil(rows.len().div_ceil(most)).next_multiple_of(ROW_UNIT);
+            let mut band = Band { job, len: 0, sources: [0; MAX_BAND + MAX_ROWS], targets: [0; MAX_BAND] };
+            for pass in 0..passes {
+                let part = units * pass / passes..units * (pass + 1) / passes;
+                let Cursor { index: [outer, run, _], offset } = nest.cursor(part.start * unit_len);
+                let (runs, run_len) = if runs == 1 { (1, part.len()) } else { (part.len(), run_len) };
+                let depth = Depth { nest, first: [outer, run], offset, runs, run_len };
+                let pass = Pass {
+                    depth,
+                    skipped: part.start * unit_len,
+                    resumes: pass > 0 || job.adds,
+                    is_last: pass + 1 == passes,
+                };
+                for top in rows.clone().step_by(most) {
+                    band.find(top..rows.end.min(top + most));
+                    band.multiply(simd, &pass, columns.clone());
                 }
             }
-            // A tile's spare rows repeat the first row of the operand.
-            match (height, self.width > LANES) {
-                (1, _) => self.accumulate::<S, 1, 2>(simd, sources, &mut sums),
-                (2, _) => self.accumulate::<S, 2, 2>(simd, sources, &mut sums),
-                (_, false) => self.accumulate::<S, TILE_ROWS, 1>(simd, sources, &mut sums),
-                (3 | 4, _) => self.accumulate::<S, 4, 2>(simd, sources, &mut sums),
-                (5, _) => self.accumulate::<S, 5, 2>(simd, sources, &mut sums),
-                _ => self.accumulate::<S, TILE_ROWS, 2>(simd, sources, &mut sums),
-            }
-            for row in 0..height {
-                if self.last {
-                    self.finish(simd, targets[row], &mut sums[row]);
-                }
-                copy(&sums[row][..self.width], self.out(targets[row]));
-            }
-            rows -= height;
+        },
+    );
+}
+
+/// A part of the depth.
+struct Pass {
+    depth: Depth,
+    /// The steps before it.
+    skipped: usize,
+    /// Whether the sums start from the result so far, rather than the bias.
+    resumes: bool,
+    is_last: bool,
+}
+
+/// Rows that meet every panel before the next rows do.
+struct Band<'a> {
+    job: &'a Checked<'a>,
+    len: usize,
+    /// Where each row starts. A tile's spare rows repeat the last.
+    sources: [usize; MAX_BAND + MAX_ROWS],
+    targets: [usize; MAX_BAND],
+}
+
+impl Band<'_> {
+    #[inline(never)]
+    fn find(&mut self, rows: Range<usize>) {
+        let (nest, out_nest) = (self.job.product.rows, self.job.product.out_rows());
+        let (mut source, mut target) = (nest.cursor(rows.start), out_nest.cursor(rows.start));
+        self.len = rows.len();
+        for row in 0..self.len {
+            (self.sources[row], self.targets[row]) = (source.offset, target.offset);
+            source.advance(&nest);
+            target.advance(&out_nest);
         }
+        let last = self.sources[self.len - 1];
+        self.sources[self.len..][..MAX_ROWS].fill(last);
     }
 
-    /// Every loop here but those over the depth must unroll, or the sums do not stay in registers.
     #[inline(always)]
-    fn accumulate<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        simd: S,
-        sources: [usize; TILE_ROWS],
-        tile: &mut Sums,
-    ) {
-        let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                sums[row][vector] = simd.load(&tile[row][vector * LANES..]);
+    fn multiply<S: Simd>(&self, simd: S, pass: &Pass, mut columns: Range<usize>) {
+        let (job, [full_height, full_width]) = (self.job, tile::size::<S>());
+        let panel_len = job.product.depth.len() * PANEL;
+        let mut sums = Sums([0.0; MAX_ROWS * MAX_COLUMNS]);
+        let mut bias = [0.0; MAX_COLUMNS];
+        // The tiles share the fetching of the next panels among them.
+        let tiles_per_panel = (self.len.div_ceil(full_height) / (full_width * S::LANES / PANEL)).max(1).ilog2();
+        let ahead_by = (2 * PANEL * size_of::<f32>()) >> tiles_per_panel;
+        let share = pass.depth.runs * pass.depth.run_len * ahead_by / 2;
+        while !columns.is_empty() {
+            // A last tile of one vector would be slow, so four are cut in halves.
+            let left = columns.len().div_ceil(S::LANES);
+            let vectors = if left == 4 { full_width.min(2) } else { left.min(full_width) };
+            let (stride, width) = (vectors * S::LANES, columns.len().min(vectors * S::LANES));
+            let right = job.right[columns.start / PANEL * panel_len + pass.skipped * PANEL..].as_ptr();
+            let next = right.wrapping_add(stride.div_ceil(PANEL) * panel_len);
+            if let Some(all) = job.finish.bias {
+                for (vector, values) in all[columns.start..][..width].chunks(S::LANES).enumerate() {
+                    simd.load_part(values).store(&mut bias[vector * S::LANES..]);
+                }
             }
-        }
-        let Nest { counts: [_, runs_per_outer, _], strides: [outer_stride, run_stride, stride] } =
-            self.job.product.depth;
-        let ([mut outer, mut run, _], mut start) = (self.start.index, self.start.offset);
-        let mut right = self.right.as_ptr();
-        for _ in 0..self.runs {
-            let mut left = self.job.left.as_ptr().wrapping_add(start);
-            for _ in 0..self.run_len {
-                // SAFETY: `Product::run` checked the packed length, and the last row's offset plus the last depth's.
+            let finish = if pass.is_last { job.finish.skip(columns.start, 0) } else { Finish::NONE };
+            let (out, mut top, mut index) = (job.out.wrapping_add(columns.start), 0, 0);
+            while top < self.len {
+                // Two short tiles beat a full one and a short one.
+                let left = self.len - top;
+                let height = if left > full_height && left <= 2 * MIN_ROWS { MIN_ROWS } else { left.min(full_height) };
+                let targets = &self.targets[top..top + height];
+                let panel = next.wrapping_add((index >> tiles_per_panel) * panel_len).cast::<u8>();
+                let tile = Tile {
+                    left: job.left.as_ptr(),
+                    sources: &self.sources[top..],
+                    depth: &pass.depth,
+                    right,
+                    panel_len,
+                    ahead: panel.wrapping_add((index & ((1 << tiles_per_panel) - 1)) * share),
+                    ahead_by,
+                };
+                // SAFETY: `Product::checked` checked every offset, and that rows lie apart. This block is one thread's.
                 unsafe {
-                    let mut weights = [simd.splat(0.0); VECTORS];
-                    for (vector, weight) in weights.iter_mut().enumerate() {
-                        *weight = simd.vector(*right.add(vector * LANES).cast());
-                    }
-                    for row in 0..ROWS {
-                        let value = simd.splat(*left.add(sources[row]));
-                        for vector in 0..VECTORS {
-                            sums[row][vector] = value.mul_add(weights[vector], sums[row][vector]);
+                    if pass.resumes {
+                        for (row, &target) in targets.iter().enumerate() {
+                            let so_far = std::slice::from_raw_parts(out.add(target), width);
+                            for (vector, values) in so_far.chunks(S::LANES).enumerate() {
+                                simd.load_part(values).store(&mut sums.0[row * stride + vector * S::LANES..]);
+                            }
                         }
                     }
-                    right = right.add(PANEL);
+                    let tile_sums = sums.0.as_mut_ptr();
+                    let (start, start_stride) =
+                        if pass.resumes { (tile_sums.cast_const(), stride) } else { (bias.as_ptr(), 0) };
+                    tile.multiply(simd, [height, vectors], start, start_stride, tile_sums);
+                    finish.store(simd, &sums.0, width, targets, out);
                 }
-                left = left.wrapping_add(stride);
+                (top, index) = (top + height, index + 1);
             }
-            (outer, run) = if run + 1 < runs_per_outer { (outer, run + 1) } else { (outer + 1, 0) };
-            start = outer * outer_stride + run * run_stride;
-        }
-        for row in 0..ROWS {
-            for vector in 0..VECTORS {
-                sums[row][vector].store(&mut tile[row][vector * LANES..]);
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn finish<S: Simd>(&self, simd: S, target: usize, sums: &mut [f32; PANEL]) {
-        let [low, high] = self.job.finish.clamp;
-        for sums in sums.as_chunks_mut().0 {
-            *sums = simd.vector(*sums).clamp(simd.splat(low), simd.splat(high)).to_array();
-        }
-        if let Some((residual, [low, high])) = self.job.finish.residual {
-            let mut addends = [0.0; PANEL];
-            copy(&residual[target..][..self.width], &mut addends);
-            for (sums, addends) in sums.as_chunks_mut().0.iter_mut().zip(addends.as_chunks().0) {
-                *sums =
-                    (simd.vector(*sums) + simd.vector(*addends)).clamp(simd.splat(low), simd.splat(high)).to_array();
-            }
-        }
-    }
-
-    /// This strip's part of the row of the result that starts at `offset`.
-    #[inline(always)]
-    fn out(&mut self, offset: usize) -> &mut [f32] {
-        // SAFETY: `Product::run` checked that rows lie apart and within the result, and gave this block to one thread.
-        unsafe { std::slice::from_raw_parts_mut(self.job.out.add(offset), self.width) }
-    }
-}
-
-/// Copies up to a panel's width to the start of `to`, without a call to `memcpy`.
-#[inline(always)]
-fn copy(from: &[f32], to: &mut [f32]) {
-    if from.len() == PANEL {
-        return to[..PANEL].copy_from_slice(from);
-    }
-    let mut at = 0;
-    for len in [8, 4, 2, 1] {
-        if from.len() & len != 0 {
-            to[at..][..len].copy_from_slice(&from[at..][..len]);
-            at += len;
+            columns.start += width;
         }
     }
 }

@@ -1,8 +1,9 @@
 //! The gradient of a convolution's weights: a product whose depth runs over the pixels.
 
+use super::Finish;
 use super::border::Border;
 use super::pack::{pack, packed_len};
-use super::product::{Finish, Nest, PANEL, Product};
+use super::product::{Nest, PANEL, Product};
 use super::{ConvShape, depthwise};
 use crate::Isa;
 use crate::pool::Pool;

@@ -1,6 +1,7 @@
 //! The cost model that picks a kernel for the direct method. It counts, and never times, so it always agrees with itself.
 
 use super::dot::{Form, Kernel};
+use super::limit::LANES;
 use super::shuffled;
 use super::{Codes, Filter, SizeClass};
 use crate::Isa;
@@ -15,7 +16,7 @@ pub(super) struct Choice {
     pub kernel: &'static Kernel,
     /// The time for one row of one group.
     pub row_nanos: f32,
-    /// The extras for each vector and each four inputs.
+    /// The extras for each eight columns and each four inputs.
     extra_share: f32,
 }
 
@@ -32,7 +33,9 @@ pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeCla
             && (kernel.row_terms.is_none() || (narrow && byte_codes && greatest <= i16::MAX - 255))
     });
     let row_nanos = |kernel: &Kernel, extra_share: f32| {
-        let extras = extra_share * (depth.div_ceil(4) * columns.div_ceil(kernel.lanes)) as f32 / EXTRA_RATE;
+        let extras = extra_share * (depth.div_ceil(4) * columns.div_ceil(LANES)) as f32 / EXTRA_RATE;
+        // An extra fills only half of a wider vector, on one of fewer ports.
+        let extras = if kernel.lanes > LANES { 1.5 * extras } else { extras };
         let around = (depth * kernel.form.size()) as f32 / GATHER_RATE + columns as f32 / STORE_RATE;
         kernel.row_nanos(depth, columns) + extras + around
     };

@@ -3,8 +3,6 @@
 //! The tiling is written once, over [`Dot`]; each instruction set supplies the step.
 #![allow(unsafe_code)]
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 #[cfg(any(target_arch = "x86_64", test))]
 mod check;
 #[cfg(target_arch = "aarch64")]
@@ -12,10 +10,13 @@ mod neon;
 mod portable;
 #[cfg(any(target_arch = "x86_64", test))]
 mod vnni;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use super::limit::{Extra, Limit};
 use super::shuffled;
 use crate::Isa;
+use crate::simd::{opaque, prefetch};
 
 /// How a kernel wants its activations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,11 +71,13 @@ impl Kernel {
     pub fn all(isa: Isa) -> &'static [Kernel] {
         match isa.set() {
             #[cfg(target_arch = "x86_64")]
-            _ if isa.has_avx2() => vnni::x86::checked(isa).unwrap_or(&avx2::KERNELS),
+            _ if isa.has_avx2() => vnni::x86::checked(isa).unwrap_or_else(|| x86::kernels(isa)),
             #[cfg(target_arch = "aarch64")]
-            crate::InstructionSet::Neon => &neon::KERNELS[1..],
+            crate::InstructionSet::Neon => &neon::KERNELS[2..],
             #[cfg(target_arch = "aarch64")]
-            crate::InstructionSet::NeonDot => &neon::KERNELS,
+            crate::InstructionSet::NeonDot => &neon::KERNELS[1..],
+            #[cfg(target_arch = "aarch64")]
+            crate::InstructionSet::NeonI8mm => &neon::KERNELS,
             _ => &portable::KERNELS,
         }
     }
@@ -100,7 +103,11 @@ impl Kernel {
 
     /// The bytes that each step takes in a panel of `width` columns.
     pub fn step_bytes(&self, width: usize) -> usize {
-        if self.form == Form::Mirrored { shuffled::step_bytes(width) } else { self.step * width * self.weight_size }
+        if self.form == Form::Mirrored {
+            shuffled::step_bytes(self.lanes, width)
+        } else {
+            self.step * width * self.weight_size
+        }
     }
 
     /// The time for one row of activations, in nanoseconds.
@@ -126,9 +133,9 @@ pub(super) struct Job<'a> {
     pub start: &'a [i32],
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub row_terms: &'a [i32],
-    /// For each vector, the weights that were over the limit.
+    /// For each eight columns, the weights that were over the limit.
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-    pub extras: [&'a [Extra]; 2],
+    pub extras: [&'a [Extra]; 4],
     pub sums: *mut i32,
     pub sums_stride: usize,
     /// The next panel, which is only prefetched and need not exist.
@@ -150,6 +157,10 @@ trait Dot {
     const SHARED_BYTES: usize = 0;
 
     unsafe fn step<const R: usize, const V: usize>(sums: &mut [[Self::Sums; V]; R], x: [*const u8; R], w: *const u8);
+
+    /// Rearranges the sums before the first step, if the step keeps them in an order of its own.
+    #[inline(always)]
+    unsafe fn begin<const R: usize, const V: usize>(_sums: &mut [[Self::Sums; V]; R]) {}
 
     /// Corrects the sums of the rows from `row` on, after the last step.
     #[inline(always)]
@@ -198,6 +209,7 @@ unsafe fn tiles_of<D: Dot, const R: usize, const V: usize>(job: &Job<'_>, at: &m
         let end = job.weights.add(job.steps * step_bytes);
         while at.row + R <= job.rows {
             let mut sums = [job.start.as_ptr().cast::<[D::Sums; V]>().read_unaligned(); R];
+            D::begin(&mut sums);
             let (mut first, mut weights) = (at.x, job.weights);
             if job.steps % 2 == 1 {
                 D::step(&mut sums, rows(first, offsets), weights);
@@ -234,19 +246,6 @@ fn rows<const R: usize>(first: *const u8, offsets: [usize; R]) -> [*const u8; R]
     rows
 }
 
-/// Hides where `value` came from. The compiler then addresses rows from one pointer, not with an addition for each.
-#[inline(always)]
-fn opaque(value: usize) -> usize {
-    #[cfg(target_arch = "x86_64")]
-    let value = {
-        let mut value = value;
-        // SAFETY: there is no instruction.
-        unsafe { std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags)) };
-        value
-    };
-    value
-}
-
 struct Ahead {
     at: *const u8,
     by: usize,
@@ -255,16 +254,7 @@ struct Ahead {
 impl Ahead {
     #[inline(always)]
     fn prefetch(&mut self, steps: usize) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 has the instruction, and it never faults.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(self.at.cast());
-        }
-        #[cfg(target_arch = "aarch64")]
-        // SAFETY: a prefetch never faults.
-        unsafe {
-            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) self.at, options(nostack, readonly, preserves_flags));
-        }
+        prefetch(self.at);
         self.at = self.at.wrapping_add(steps * self.by);
     }
 }

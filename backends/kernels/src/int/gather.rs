@@ -8,15 +8,14 @@ mod taps;
 
 use std::ops::{BitXor, Range};
 
-use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 pub(super) use taps::Taps;
 
 use super::dot::Form;
-use super::lanes::Integers;
 use super::{Codes, Filter};
 use crate::pool::Carver;
-use crate::simd::dispatch;
+use crate::simd::{MAX_LANES, Simd, dispatch};
 use crate::{Isa, Window};
 
 /// The most elements by which a copy overshoots.
@@ -85,7 +84,7 @@ impl Gather {
         if self.is_free(window) {
             return &x[pixels.start * self.depth..];
         }
-        dispatch!(self.isa, gather(self, window, Source::Pixels(x, pixels), group, &mut *buffer));
+        dispatch!(narrow self.isa, gather(self, window, Source::Pixels(x, pixels), group, &mut *buffer));
         buffer
     }
 
@@ -103,7 +102,7 @@ impl Gather {
 
     /// Like [`Self::rows`], for the windows that are listed in `taps`.
     pub fn listed_rows(&self, window: &Window, taps: &Taps<'_>, group: usize, buffer: &mut [u8]) {
-        dispatch!(self.isa, gather(self, window, Source::Listed(taps), group, buffer));
+        dispatch!(narrow self.isa, gather(self, window, Source::Listed(taps), group, buffer));
     }
 }
 
@@ -113,7 +112,7 @@ enum Source<'a> {
 }
 
 #[inline(always)]
-fn gather<S: Integers>(s: S, gather: &Gather, window: &Window, source: Source<'_>, group: usize, out: &mut [u8]) {
+fn gather<S: Simd>(s: S, gather: &Gather, window: &Window, source: Source<'_>, group: usize, out: &mut [u8]) {
     let (Source::Pixels(x, _) | Source::Listed(&Taps { head: x, .. })) = source;
     let (flip, zero, stride) = (gather.flip, gather.zero, gather.stride(window) / gather.form.size());
     // Stores that are not aligned cost more the wider they are.
@@ -121,9 +120,9 @@ fn gather<S: Integers>(s: S, gather: &Gather, window: &Window, source: Source<'_
     let short = taps_in_a_copy * gather.group_channels <= 16 && !gather.is_matrix(window);
     let (byte_flip, byte_zero, zero) = (flip as u8, zero as u8, zero as u16);
     macro_rules! copy {
-        ($flip:expr, $zero:expr, $widen:expr) => {{
+        ($flip:expr, $zero:expr, |$codes:ident $(: $type:ty)?| $widen:expr) => {{
             let (x, out) = (cast_slice(x), cast_slice_mut(out));
-            let mut copier = Copier { x, out, stride, flip: $flip, zero: $zero, widen: $widen };
+            let mut copier = Copier { x, out, stride, flip: $flip, zero: $zero, widen: std::convert::identity(#[inline(always)] |$codes $(: $type)?| $widen) };
             match source {
                 Source::Pixels(_, pixels) => copier.gather(gather, window, pixels, group),
                 Source::Listed(taps) => copier.gather_listed(gather, window, taps, group),
@@ -132,14 +131,25 @@ fn gather<S: Integers>(s: S, gather: &Gather, window: &Window, source: Source<'_
     }
     let with_mirror = |byte: u8| u16::from_ne_bytes([byte, !byte]);
     match (gather.code_size, gather.form) {
-        (1, Form::Words) => copy!(flip, zero, |codes| cast::<_, [u16; 16]>(s.widen::<false>(codes))),
+        (1, Form::Words) => copy!(flip, zero, |codes| widen::<S, false>(s, codes)),
         (1, Form::Mirrored) => {
-            copy!(with_mirror(byte_flip), with_mirror(byte_zero), |codes| cast::<_, [u16; 16]>(s.repeat_bytes(codes)))
+            copy!(with_mirror(byte_flip), with_mirror(byte_zero), |codes| widen::<S, true>(s, codes))
         }
         (1, _) if short => copy!(byte_flip, byte_zero, |codes: [u8; 16]| codes),
         (1, _) => copy!(byte_flip, byte_zero, |codes: [u8; 32]| codes),
         _ => copy!(flip, zero, |codes: [u16; 16]| codes),
     }
+}
+
+/// Each byte as a word, or in both halves of one if `TWICE`.
+#[inline(always)]
+fn widen<S: Simd, const TWICE: bool>(simd: S, codes: [u8; 16]) -> [u16; 16] {
+    let mut bytes = [0; 2 * MAX_LANES];
+    bytes[..16].copy_from_slice(&codes);
+    // SAFETY: no vector has more words than that.
+    let words = unsafe { simd.read_words::<false>(bytes.as_ptr()) };
+    let words = if TWICE { simd.or(words, simd.shl_words(words, 8)) } else { words };
+    bytemuck::pod_read_unaligned(&bytemuck::bytes_of(&words)[..32])
 }
 
 /// Copies codes of type `A` into rows of type `B`, a vector at a time. It widens them, then flips bits.

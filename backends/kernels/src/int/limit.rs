@@ -1,6 +1,6 @@
 //! When `vpmaddubsw` is exact, and the sparse remainder that makes it so for the rest of the weights.
 
-/// The columns of a vector of sums.
+/// The columns that share an extra: those of a vector of AVX2, or half of one of AVX-512.
 pub(super) const LANES: usize = 8;
 
 /// Which weights share a 16-bit sum. It cannot overflow if the positive ones add up to at most 128, and so do the

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::dot::{Form, Job, Kernel};
-use super::limit::{Extra, pad_columns};
+use super::limit::{self, Extra, pad_columns};
 use super::memory::Memory;
 use super::shuffled;
 
@@ -44,7 +44,7 @@ struct Panel {
     bytes: usize,
     /// The columns, padded to whole vectors.
     width: usize,
-    extras: [Range<usize>; 2],
+    extras: [Range<usize>; 4],
 }
 
 impl Panels {
@@ -91,19 +91,18 @@ impl Panels {
         }
 
         let bytes = &mut self.memory[self.used..][..depth / kernel.step * kernel.step_bytes(width)];
-        let mut extras = [Vec::new(), Vec::new()];
+        let mut extras: [Vec<Extra>; 4] = Default::default();
         if let (Some(limit), Form::Mirrored) = (kernel.limit, kernel.form) {
-            let rest = shuffled::pack(limit, &weights, padded, bytes);
-            starts.iter_mut().zip(rest.lacking).for_each(|(start, lacking)| *start = start.wrapping_add(lacking));
-            extras = rest.extras;
+            extras = shuffled::pack(limit, kernel.lanes, &weights, padded, bytes, &mut starts);
         } else {
             if let Some(limit) = kernel.limit {
-                let vectors = extras.iter_mut().zip(weights.chunks_mut(kernel.lanes * padded));
+                let vectors = extras.iter_mut().zip(weights.chunks_mut(limit::LANES * padded));
                 vectors.for_each(|(extras, vector)| limit.split(vector, padded, extras));
             }
             match (kernel.weight_size, kernel.group) {
                 (1, 1) => interleave::<_, 1>(&weights, padded, width, bytes, |weight| weight as u8),
                 (1, 2) => interleave::<_, 2>(&weights, padded, width, bytes, |weight| weight as u8),
+                (1, 8) => interleave::<_, 8>(&weights, padded, width, bytes, |weight| weight as u8),
                 (1, _) => interleave::<_, 4>(&weights, padded, width, bytes, |weight| weight as u8),
                 (_, 1) => interleave::<_, 1>(&weights, padded, width, cast_slice_mut(bytes), |weight| weight),
                 (_, _) => interleave::<_, 2>(&weights, padded, width, cast_slice_mut(bytes), |weight| weight),
@@ -158,7 +157,7 @@ impl Panels {
             full: true,
             start: &[],
             row_terms: x.terms,
-            extras: [&[], &[]],
+            extras: Default::default(),
             sums: sums.as_mut_ptr(),
             sums_stride: stride,
             ahead: std::ptr::null(),
@@ -170,7 +169,7 @@ impl Panels {
             job.ahead = job.weights.wrapping_add(panel.bytes);
             (job.full, job.start) = (panel.width > kernel.lanes, &panel.start);
             if !self.extras.is_empty() {
-                job.extras = [&self.extras[panel.extras[0].clone()], &self.extras[panel.extras[1].clone()]];
+                job.extras = panel.extras.each_ref().map(|range| &self.extras[range.clone()]);
             }
             // SAFETY: this CPU can run the kernel, `push` wrote the panel for it, and the assertions cover the rest.
             unsafe { (kernel.run)(&job) };

@@ -1,11 +1,9 @@
 //! Products of matrices that both change from run to run, so that packing has to be cheap.
 #![allow(unsafe_code)]
 
-use bytemuck::cast_slice;
-
-use super::dot::{Job, Kernel};
 use super::split::{part, pieces};
 use super::store::{Block, Sink, Store};
+use super::words::{Centre, Lines, WordMatrix};
 use super::{Codes, Requantizer};
 use crate::Isa;
 use crate::float::Matrices;
@@ -18,7 +16,7 @@ const BLOCK: usize = 64;
 /// For each pair of matrices of bytes, `bias + (a − zero)·(b − zero)`, exactly.
 pub struct Product {
     isa: Isa,
-    kernel: &'static Kernel,
+    matrix: WordMatrix,
     /// Rows, depth and columns.
     size: [usize; 3],
     operands: [(Matrices, Codes); 2],
@@ -40,15 +38,15 @@ impl Product {
         if !bytes || size.contains(&0) || greatest > i32::MAX as u64 {
             return None;
         }
-        let kernel = Kernel::for_words(isa).find(|kernel| kernel.row_terms.is_none())?;
+        let matrix = WordMatrix::new(isa, [depth, columns]);
         let mut bias: Vec<_> = bias.iter().map(|&bias| bias as i32).collect();
-        bias.resize(columns.next_multiple_of(kernel.lanes), 0);
-        Some(Self { isa, kernel, size, operands, bias })
+        bias.resize(matrix.padded_columns(), 0);
+        Some(Self { isa, matrix, size, operands, bias })
     }
 
     /// The inner loop that was chosen, for profiles.
     pub fn name(&self) -> String {
-        format!("{}, packed each run", self.kernel.name)
+        format!("{}, packed each run", self.matrix.kernel().name)
     }
 
     /// Multiplies into `out`. `residual` is what [`Requantizer::then_add`] adds, and is otherwise empty.
@@ -62,7 +60,7 @@ impl Product {
     ) {
         let ([rows, depth, columns], count) = (self.size, self.operands[0].0.order.len());
         let sink = Sink::new(Store::Requantized(requantizer, residual), [count * rows, columns], out);
-        let nanos = (count * rows) as f32 * self.kernel.row_nanos(depth, columns);
+        let nanos = (count * rows) as f32 * self.matrix.kernel().row_nanos(depth, columns);
         let tasks = pool.tasks_for(nanos as usize).min(pool.threads()).min(count * rows);
         pool.run(tasks, &|task, scratch| {
             // SAFETY: no two tasks share a row.
@@ -77,115 +75,45 @@ impl std::fmt::Debug for Product {
     }
 }
 
-/// Takes a code to its distance from the zero point.
-#[derive(Clone, Copy)]
-struct Centre {
-    flip: u8,
-    zero: i16,
-}
-
-impl Centre {
-    fn new(codes: Codes) -> Self {
-        let (flip, zero) = codes.read_as(false);
-        Self { flip: flip as u8, zero: zero as i16 }
-    }
-
-    #[inline(always)]
-    fn of(self, code: u8) -> i16 {
-        i16::from(code ^ self.flip) - self.zero
-    }
-}
-
-/// Packs `b` into panels of `padded` weights a column. What lies past the last column is left as it is.
-#[inline(always)]
-fn pack<const GROUP: usize>(product: &Product, b: &[u8], padded: usize, panels: &mut [i16]) {
-    let ([_, depth, columns], kernel, (matrices, codes)) = (product.size, product.kernel, &product.operands[1]);
-    let centre = Centre::new(*codes);
-    for (panel, first) in panels.chunks_mut(padded * kernel.width()).zip((0..columns).step_by(kernel.width())) {
-        let (width, len) = (panel.len() / padded, kernel.width().min(columns - first));
-        for (groups, at) in panel.as_chunks_mut::<GROUP>().0.chunks_exact_mut(width).zip((0..).step_by(GROUP)) {
-            // The padding of the rows is zero, so any weight will do there.
-            let depths: [usize; GROUP] = std::array::from_fn(|index| (at + index).min(depth - 1));
-            if matrices.transposed {
-                for (group, column) in groups.iter_mut().zip(b[first * depth..].chunks_exact(depth)) {
-                    *group = depths.map(|at| centre.of(column[at]));
-                }
-            } else {
-                let lines = depths.map(|at| &b[at * columns + first..][..len]);
-                for (column, group) in groups[..len].iter_mut().enumerate() {
-                    *group = lines.map(|line| centre.of(line[column]));
-                }
-            }
-        }
-    }
-}
-
 /// # Safety
 /// Nothing else may use these rows of `sink` meanwhile.
 #[inline(always)]
 unsafe fn work<S: Simd>(
-    _: S,
+    simd: S,
     product: &Product,
     [a, b]: [&[u8]; 2],
     all_rows: std::ops::Range<usize>,
     sink: &Sink<'_>,
     scratch: &mut Scratch,
 ) {
-    let ([rows, depth, columns], kernel, [(a_matrices, a_codes), (b_matrices, _)]) =
-        (product.size, product.kernel, &product.operands);
-    let (padded, centre, most) =
-        (depth.next_multiple_of(kernel.step), Centre::new(*a_codes), BLOCK.next_multiple_of(kernel.rows));
-    let (panels_len, x_len) = (padded * product.bias.len(), padded * most);
-    let mut carver = scratch.carve(
-        Scratch::bytes_for::<i16>(panels_len)
-            + Scratch::bytes_for::<i16>(x_len)
-            + Scratch::bytes_for::<i32>(most * BLOCK),
-    );
-    let (panels, x, sums) =
-        (carver.take::<i16>(panels_len), carver.take::<i16>(x_len), carver.take::<i32>(most * BLOCK));
+    let ([rows, depth, columns], matrix) = (product.size, product.matrix);
+    let [(a_matrices, a_codes), (b_matrices, b_codes)] = &product.operands;
+    let (padded, unit) = (matrix.padded_depth(), matrix.kernel().rows);
+    let most = BLOCK.next_multiple_of(unit);
+    let lens = [matrix.packed_len(), matrix.spare_len(), padded * most];
+    let mut carver = scratch
+        .carve(lens.map(Scratch::bytes_for::<i16>).iter().sum::<usize>() + Scratch::bytes_for::<i32>(most * BLOCK));
+    let [panels, spare, x] = lens.map(|len| carver.take::<i16>(len));
+    let sums = carver.take::<i32>(most * BLOCK);
     let mut packed = None;
     for index in all_rows.start / rows..all_rows.end.div_ceil(rows) {
-        let matrix = b_matrices.order[index];
-        if packed.replace(matrix) != Some(matrix) {
-            let b = &b[matrix * depth * columns..][..depth * columns];
-            if kernel.group == 1 {
-                pack::<1>(product, b, padded, panels)
-            } else {
-                pack::<2>(product, b, padded, panels)
-            }
+        let right = b_matrices.order[index];
+        if packed.replace(right) != Some(right) {
+            let (bytes, are_columns) = (&b[right * depth * columns..], b_matrices.transposed);
+            let stride = if are_columns { depth } else { columns };
+            matrix.pack(simd, Lines { bytes, stride, centre: Centre::new(*b_codes), are_columns }, panels, spare);
         }
-        for block in pieces(all_rows.start.max(index * rows)..all_rows.end.min((index + 1) * rows), kernel.rows, most) {
+        for block in pieces(all_rows.start.max(index * rows)..all_rows.end.min((index + 1) * rows), unit, most) {
             let a = &a[(a_matrices.order[index] * rows + block.start - index * rows) * depth..][..block.len() * depth];
+            let x = &mut x[..block.len() * padded];
             for (row, codes) in x.chunks_exact_mut(padded).zip(a.chunks_exact(depth)) {
-                row.iter_mut().zip(codes).for_each(|(word, &code)| *word = centre.of(code));
-                row[depth..].fill(0);
+                Centre::new(*a_codes).write(simd, codes, row);
             }
             for first in (0..columns).step_by(BLOCK) {
-                let stride = BLOCK.min(product.bias.len() - first);
-                for column in (0..stride).step_by(kernel.width()) {
-                    let start = &product.bias[first + column..][..kernel.width().min(stride - column)];
-                    let weights: &[u8] = cast_slice(&panels[(first + column) * padded..][..start.len() * padded]);
-                    let job = Job {
-                        x: x.as_ptr().cast(),
-                        x_stride: 2 * padded,
-                        rows: block.len(),
-                        steps: padded / kernel.step,
-                        weights: weights.as_ptr(),
-                        full: start.len() > kernel.lanes,
-                        start,
-                        row_terms: &[],
-                        extras: [&[], &[]],
-                        sums: sums[column..].as_mut_ptr(),
-                        sums_stride: stride,
-                        ahead: weights.as_ptr_range().end,
-                    };
-                    // SAFETY: this CPU can run the kernel, and `x` and `sums` have room for `most` rows.
-                    unsafe { (kernel.run)(&job) };
-                }
+                let (columns, stride) = (first..columns.min(first + BLOCK), BLOCK.min(product.bias.len() - first));
+                matrix.multiply(x, panels, columns.clone(), &product.bias, sums, stride);
                 // SAFETY: the caller owns these rows.
-                unsafe {
-                    sink.write(Block { rows: block.clone(), columns: first..columns.min(first + BLOCK), stride }, sums)
-                };
+                unsafe { sink.write(Block { rows: block.clone(), columns, stride }, sums) };
             }
         }
     }

@@ -10,7 +10,7 @@ use super::limit::{Extra, LANES, Limit, over_the_limit};
 
 /// The inputs of a step.
 const STEP: usize = 8;
-/// The bytes of a step's two shuffles.
+/// The bytes of a step's two shuffles, for eight lanes.
 pub(super) const SHUFFLE_BYTES: usize = 64;
 /// The greatest size of a weight: an extra shares it between an input and its mirror.
 pub(super) const GREATEST_WEIGHT: i16 = 255;
@@ -20,24 +20,62 @@ type Weights = [[i16; 2 * LANES]; STEP];
 
 /// What a panel needs beside its steps.
 #[derive(Default)]
-pub(super) struct Rest {
+struct Rest {
     /// For each vector.
     pub extras: [Vec<Extra>; 2],
     /// What each column's sums lack, because they multiply mirrors.
     pub lacking: [i32; 2 * LANES],
 }
 
-/// The bytes of a step for `columns` columns.
-pub(super) fn step_bytes(columns: usize) -> usize {
-    SHUFFLE_BYTES + columns.next_multiple_of(LANES) * STEP
+/// The bytes of a step for `columns` columns, in vectors of `lanes` lanes.
+pub(super) fn step_bytes(lanes: usize, columns: usize) -> usize {
+    SHUFFLE_BYTES * lanes / LANES + columns.next_multiple_of(lanes) * STEP
+}
+
+/// Fills `out` with the steps of a panel of one or two vectors. Gives the extras of each eight columns, and adds to
+/// `starts` what each column's sums lack.
+///
+/// Each eight lanes of a wider vector are dealt on their own.
+pub(super) fn pack(
+    limit: Limit,
+    lanes: usize,
+    columns: &[i16],
+    depth: usize,
+    out: &mut [u8],
+    starts: &mut [i32],
+) -> [Vec<Extra>; 4] {
+    let (parts, vectors) = (lanes / LANES, (columns.len() / depth).div_ceil(lanes));
+    let mut extras: [Vec<Extra>; 4] = Default::default();
+    let mut packed = vec![0; out.len() / parts];
+    for part in 0..parts {
+        let mut own = vec![0; vectors * LANES * depth];
+        for (own, eight) in
+            own.chunks_exact_mut(LANES * depth).zip(columns.chunks(LANES * depth).skip(part).step_by(parts))
+        {
+            own[..eight.len()].copy_from_slice(eight);
+        }
+        let rest = pack_eight_lanes(limit, &own, depth, &mut packed);
+        for (register, piece) in out.chunks_exact_mut(4 * lanes).zip(packed.chunks_exact(4 * LANES)) {
+            register[part * 4 * LANES..][..4 * LANES].copy_from_slice(piece);
+        }
+        for (vector, own) in rest.extras.into_iter().enumerate() {
+            extras[vector * parts + part] = own;
+            for (start, &lacking) in
+                starts[vector * lanes + part * LANES..].iter_mut().zip(&rest.lacking[vector * LANES..][..LANES])
+            {
+                *start = start.wrapping_add(lacking);
+            }
+        }
+    }
+    extras
 }
 
 /// Fills `out` with the steps of up to 16 `columns` of `depth` weights, a multiple of eight.
 ///
 /// A step is the two shuffles, the weights that each vector has for the first, then those for the second.
-pub(super) fn pack(limit: Limit, columns: &[i16], depth: usize, out: &mut [u8]) -> Rest {
+fn pack_eight_lanes(limit: Limit, columns: &[i16], depth: usize, out: &mut [u8]) -> Rest {
     let (mut rest, vectors) = (Rest::default(), (columns.len() / depth).div_ceil(LANES));
-    for (step, out) in out.chunks_exact_mut(step_bytes(vectors * LANES)).enumerate() {
+    for (step, out) in out.chunks_exact_mut(step_bytes(LANES, vectors * LANES)).enumerate() {
         let mut weights = Weights::default();
         for (column, values) in columns.chunks_exact(depth).enumerate() {
             weights.iter_mut().zip(&values[step * STEP..]).for_each(|(input, &weight)| input[column] = weight);
@@ -98,7 +136,7 @@ impl Rest {
     }
 }
 
-/// The extras for each vector and each four inputs that [`pack`] would make, judged by a sample.
+/// The extras for each eight columns and each four inputs that [`pack`] would make, judged by a sample.
 pub(super) fn extra_share(limit: Limit, weights: &[i16], depth: usize) -> f32 {
     /// The pieces of the sample, which lie along the diagonal of the weights, and the greatest depth of each.
     const PIECES: usize = 16;
@@ -114,7 +152,7 @@ pub(super) fn extra_share(limit: Limit, weights: &[i16], depth: usize) -> f32 {
             |column: &'_ [i16]| (first..first + len).map(|at| *column.get(at).unwrap_or(&0)).collect::<Vec<_>>();
         let columns: Vec<_> = panel.chunks(depth).flat_map(padded).collect();
         let width = panel.len() / depth;
-        let rest = pack(limit, &columns, len, &mut vec![0; len / STEP * step_bytes(width)]);
+        let rest = pack_eight_lanes(limit, &columns, len, &mut vec![0; len / STEP * step_bytes(LANES, width)]);
         extras += rest.extras.iter().map(Vec::len).sum::<usize>();
         fours += width.div_ceil(LANES) * len / 4;
     }

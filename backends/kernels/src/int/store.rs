@@ -1,8 +1,7 @@
 //! Turns blocks of exact sums into results.
 #![allow(unsafe_code)]
 
-#[cfg(target_arch = "x86_64")]
-mod avx2;
+mod bytes;
 mod requantize;
 mod scaled_rows;
 
@@ -15,9 +14,6 @@ pub use scaled_rows::ScaledRows;
 /// An exact sum.
 trait Sum: Copy + Into<i64> {
     fn to_f32(self) -> f32;
-
-    /// `f32(self - a * b)`, where the difference fits this type.
-    fn less_product(self, a: i32, b: i32) -> f32;
 }
 
 macro_rules! sums {
@@ -26,11 +22,6 @@ macro_rules! sums {
             #[inline(always)]
             fn to_f32(self) -> f32 {
                 self as f32
-            }
-
-            #[inline(always)]
-            fn less_product(self, a: i32, b: i32) -> f32 {
-                self.wrapping_sub(Self::from(a).wrapping_mul(b.into())) as f32
             }
         }
     )*};
@@ -150,7 +141,7 @@ impl<'a> Sink<'a> {
         let runs = unsafe { self.runs(block, sums) };
         match self.store {
             Store::Requantized(requantizer, residual) => requantizer.write_plainly(runs, residual),
-            Store::ScaledRows(scales, isa) => scales.write(isa, runs),
+            Store::ScaledRows(scales, _) => scales.write_wide(runs),
         }
     }
 

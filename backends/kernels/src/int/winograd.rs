@@ -9,13 +9,12 @@ use bytemuck::cast_slice;
 use transform::{GREATEST_INPUT, POINTS, RESULT_LIMIT};
 
 use super::dot::Kernel;
-use super::lanes::Integers;
 use super::panels::{Panels, Rows};
 use super::split::{Split, pieces};
 use super::store::{Block, Sink};
 use super::{Codes, Filter};
 use crate::pool::{Pool, Scratch};
-use crate::simd::dispatch;
+use crate::simd::{MAX_LANES, Simd, dispatch};
 use crate::{Isa, Window};
 
 /// The output channels whose products are transformed together.
@@ -36,8 +35,8 @@ pub(super) struct Winograd {
 
 /// The fastest kernel for words, and the nanoseconds that it and the transforms take for a tile.
 fn choose(isa: Isa, inputs: usize, outputs: usize) -> (&'static Kernel, f32) {
-    let transforms =
-        (inputs.div_ceil(16) * 30 + outputs.div_ceil(8) * 25) as f32 * if isa.has_avx2() { 1.0 } else { 3.0 };
+    let vectors = inputs.div_ceil(2 * isa.lanes()) * 30 + outputs.div_ceil(isa.lanes()) * 25;
+    let transforms = vectors as f32 * if isa.has_avx2() { 1.0 } else { 3.0 } * (isa.lanes() as f32 / 8.0).sqrt();
     let timed =
         Kernel::for_words(isa).map(|kernel| (kernel, POINTS as f32 * kernel.row_nanos(inputs, outputs) + transforms));
     timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("one kernel takes words")
@@ -174,10 +173,11 @@ impl Task<'_> {
         let Winograd { isa, inputs, ref panels, ref starts, .. } = *self.winograd;
         let kernel = panels.kernel();
         let most = self.winograd.block_tiles().min(tiles.len()).next_multiple_of(kernel.rows);
-        let (room, row, widest) =
-            (most.next_multiple_of(4), inputs.next_multiple_of(16), BLOCK_COLUMNS.min(starts.len()));
+        let (input_isa, output_isa) = (isa.for_lanes(inputs.div_ceil(2)), isa.for_lanes(kernel.lanes));
+        let (room, row) = (most.next_multiple_of(4), inputs.next_multiple_of(2 * input_isa.lanes()));
+        let widest = BLOCK_COLUMNS.min(starts.len());
         let (input_stride, product_stride) = (room * row + 32, most * widest + 16);
-        let (patch_len, sums_len) = (POINTS * inputs + 16, 16 * STORED_TILES * widest);
+        let (patch_len, sums_len) = (POINTS * inputs + 2 * MAX_LANES, 16 * STORED_TILES * widest);
         let mut carver = scratch.carve(
             Scratch::bytes_for::<i16>(POINTS * input_stride)
                 + [POINTS * product_stride, POINTS * room, sums_len]
@@ -191,7 +191,7 @@ impl Task<'_> {
         let (sums, patch) = (carver.take(sums_len), carver.take(patch_len));
 
         for tiles in pieces(tiles, kernel.rows, most) {
-            dispatch!(isa, transform_inputs(self, tiles.clone(), &mut points, &mut *patch));
+            dispatch!(input_isa, transform_inputs(self, tiles.clone(), &mut points, &mut *patch));
             let mut matrices = points.values.chunks_exact(input_stride).zip(terms.chunks_exact_mut(room));
             let rows: [Rows<'_>; POINTS] = std::array::from_fn(|_| {
                 let (words, terms) = matrices.next().expect("one for each point");
@@ -207,7 +207,7 @@ impl Task<'_> {
                 }
                 let products = Points { values: &mut *products, row: width, stride: product_stride };
                 // SAFETY: the caller owns this block of these tiles.
-                unsafe { dispatch!(isa, store_outputs(self, tiles.clone(), first, &products, &mut *sums)) };
+                unsafe { dispatch!(output_isa, store_outputs(self, tiles.clone(), first, &products, &mut *sums)) };
             }
         }
     }
@@ -221,7 +221,7 @@ impl Task<'_> {
 }
 
 #[inline(always)]
-fn transform_inputs<S: Integers>(
+fn transform_inputs<S: Simd>(
     s: S,
     task: &Task<'_>,
     tiles: Range<usize>,
@@ -236,7 +236,7 @@ fn transform_inputs<S: Integers>(
         };
         let (lines, pixels) = (inside(top, pad[0], height), inside(left, pad[1], width));
         let at = |line: usize| ((image * height + top + line - pad[0]) * width + left + pixels.start - pad[1]) * inputs;
-        let whole = lines.len() == 6 && pixels.len() == 6 && at(5) + 6 * inputs + 16 <= task.x.len();
+        let whole = lines.len() == 6 && pixels.len() == 6 && at(5) + 6 * inputs + 2 * S::LANES <= task.x.len();
         let (source, line) = if whole {
             (&task.x[at(0)..], width * inputs)
         } else {
@@ -258,7 +258,7 @@ fn transform_inputs<S: Integers>(
 /// # Safety
 /// Nothing else may use the block of columns from `first` on of these tiles meanwhile.
 #[inline(always)]
-unsafe fn store_outputs<S: Integers>(
+unsafe fn store_outputs<S: Simd>(
     s: S,
     task: &Task<'_>,
     tiles: Range<usize>,

@@ -35,7 +35,7 @@ fn typed<T: Number>(isa: Isa, plan: &Average, images: &[u8], out: &mut [u8], poo
     let nanos = plan.window.output_pixels() * plan.channels * plan.window.taps() / 12;
     pool.rows(out, row_bytes, nanos, |first, band, scratch| {
         for (out, row) in band.chunks_exact_mut(row_bytes).zip(first..) {
-            dispatch!(isa, pool_row::<T>(plan, cast_slice(images), row, out, scratch));
+            dispatch!(narrow isa, pool_row::<T>(plan, cast_slice(images), row, out, scratch));
         }
     });
 }

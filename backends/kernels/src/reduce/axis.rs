@@ -48,7 +48,7 @@ fn typed<T: Number>(isa: Isa, plan: &Reduction, values: &[u8], out: &mut [u8], p
     // Threads may share a long row, since its columns are summed in the same order however it is cut.
     let unit = if plan.inner > WIDTH { 32 } else { plan.inner };
     pool.rows(out, unit * size, values.len() / 8, |first, out, scratch| {
-        dispatch!(isa, band::<T>(plan, values, first * unit, out, scratch));
+        dispatch!(narrow isa, band::<T>(plan, values, first * unit, out, scratch));
     });
 }
 

@@ -30,7 +30,7 @@ fn typed<T: Number>(isa: Isa, window: &Window, channels: usize, images: &[u8], o
         let padded = scratch.slice::<T>(padded_len);
         padded.fill(T::LEAST);
         for (out, row) in band.chunks_exact_mut(row_len).zip(first..) {
-            dispatch!(isa, pool_row::<T>(window, channels, cast_slice(images), row, padded, out));
+            dispatch!(narrow isa, pool_row::<T>(window, channels, cast_slice(images), row, padded, out));
         }
     });
 }

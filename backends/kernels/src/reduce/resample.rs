@@ -36,7 +36,7 @@ fn typed<T: Number>(isa: Isa, plan: &Resample, images: &[u8], out: &mut [u8], po
     let row_bytes = plan.taps[1].len() * plan.channels * plan.encoder.storage.size();
     pool.rows(out, row_bytes, out.len() / 2, |first, band, scratch| {
         for (out, row) in band.chunks_exact_mut(row_bytes).zip(first..) {
-            dispatch!(isa, resample_row::<T>(plan, cast_slice(images), row, out, scratch));
+            dispatch!(narrow isa, resample_row::<T>(plan, cast_slice(images), row, out, scratch));
         }
     });
 }

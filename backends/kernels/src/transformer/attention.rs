@@ -1,16 +1,18 @@
-//! Masked attention in float, a few queries at a time, so that the matrix of scores is never stored.
+//! Masked attention in float, a tile of queries and keys at a time, so that the matrix of scores is never stored.
 
 use std::ops::Range;
 
 use super::reduce::greatest;
 use super::softmax::exponentiate;
-use super::tile::{Line, PANEL, TILE_ROWS, accumulate};
 use crate::Isa;
+use crate::float::pack::packed_len;
+use crate::float::product::{PANEL, Product};
 use crate::pool::{Pool, Scratch, Tile};
-use crate::simd::{Simd, dispatch};
+use crate::simd::{Floats, Simd, dispatch, map_lanes, math};
 
-/// The queries that meet each panel of keys or values while it is in the first-level cache.
-const BAND: usize = 4 * TILE_ROWS;
+/// The queries and the keys of a tile, whose scores stay near the first-level cache. Product tiles divide both.
+const BAND: usize = 48;
+const KEY_BLOCK: usize = 192;
 
 /// The sizes of attention. Queries, keys, values and the result are each `[batch, position, head, width]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,9 +95,11 @@ impl Mask<'_> {
         start..start + if self.strides[3] == 0 { 1 } else { keys }
     }
 
+    /// Adds the entries of one query to `scores`, which are those of the keys from `first` on.
     #[inline(always)]
-    fn apply(&self, at: [usize; 3], scores: &mut [f32]) {
+    fn apply(&self, at: [usize; 3], first: usize, scores: &mut [f32]) {
         let span = self.span(at, scores.len());
+        let span = span.start + first * self.strides[3]..span.end + first * self.strides[3];
         match self.values {
             MaskValues::Keep(keep, fill) => add(scores, &keep[span], |keep| if keep == 0 { fill } else { 0.0 }),
             MaskValues::Add(values) => add(scores, &values[span], |value| value),
@@ -137,54 +141,75 @@ fn attend<S: Simd>(
 ) {
     let AttentionShape { keys, heads, depth, value_depth, .. } = attention.shape;
     let [query_start, key_start, value_start] = attention.shape.starts(sequence, head);
-    let (key_panels, value_panels) = (keys.div_ceil(PANEL), value_depth.div_ceil(PANEL));
-    let lines = scratch.slice::<Line>(key_panels * (depth + BAND) + value_panels * keys);
-    let (packed_keys, lines) = lines.split_at_mut(key_panels * depth);
-    let (packed_values, scores) = lines.split_at_mut(value_panels * keys);
+    let (value_width, band, block) =
+        (value_depth.next_multiple_of(PANEL), BAND.min(out.rows().len()), KEY_BLOCK.min(keys.next_multiple_of(PANEL)));
+    let lens = [packed_len(depth, keys), packed_len(keys, value_depth), band * depth, band * block, band * value_width];
+    let mut carver = scratch.carve(lens.map(Scratch::bytes_for::<f32>).iter().sum());
+    let [packed_keys, packed_values, queries, scores, sums] = lens.map(|len| carver.take::<f32>(len));
 
-    packed_keys[(key_panels - 1) * depth..].fill([0.0; PANEL]);
-    for position in 0..keys {
-        let key = &key[key_start + position * heads * depth..][..depth];
-        for (line, &x) in packed_keys[position / PANEL * depth..].iter_mut().zip(key) {
-            line[position % PANEL] = x * attention.scale;
-        }
-        let (whole, rest) = value[value_start + position * heads * value_depth..][..value_depth].as_chunks();
-        for (panel, line) in whole.iter().enumerate() {
-            packed_values[panel * keys + position] = *line;
-        }
-        if !rest.is_empty() {
-            let line = &mut packed_values[whole.len() * keys + position];
-            *line = [0.0; PANEL];
-            line[..rest.len()].copy_from_slice(rest);
+    pack_keys(&key[key_start..], heads * depth, [depth, keys], packed_keys);
+    for (first, packed) in (0..keys).step_by(KEY_BLOCK).zip(packed_values.chunks_mut(KEY_BLOCK * value_width)) {
+        let len = KEY_BLOCK.min(keys - first);
+        for position in 0..len {
+            let value = &value[value_start + (first + position) * heads * value_depth..][..value_depth];
+            for column in (0..value_width).step_by(S::LANES) {
+                let at = (column / PANEL * len + position) * PANEL + column % PANEL;
+                simd.load_part(&value[column.min(value_depth)..]).store(&mut packed[at..]);
+            }
         }
     }
 
     for top in out.rows().step_by(BAND) {
         let height = BAND.min(out.rows().end - top);
-        let mut sums = [[0.0; PANEL]; BAND];
-        let query = &query[query_start + top * heads * depth..];
-        for (index, panel) in packed_keys.chunks_exact(depth).enumerate() {
-            accumulate(simd, query, heads * depth, panel, &mut sums[..height]);
-            for (row, sum) in sums[..height].iter_mut().enumerate() {
-                scores[row * key_panels + index] = std::mem::take(sum);
-            }
+        for (row, scaled) in queries.chunks_exact_mut(depth).take(height).enumerate() {
+            let query = &query[query_start + (top + row) * heads * depth..];
+            map_lanes!(simd: S, scaled, |query| query * simd.splat(attention.scale));
         }
-        let (scores, mut shares) = (scores.as_flattened_mut(), [0.0; BAND]);
-        for (row, scores) in scores.chunks_exact_mut(key_panels * PANEL).take(height).enumerate() {
-            if let Some(mask) = &mask {
-                mask.apply([sequence, head, top + row], &mut scores[..keys]);
-            }
-            // With the padding shut out, whole vectors can be taken.
-            scores[keys..].fill(f32::NEG_INFINITY);
-            let total = exponentiate(simd, scores, greatest(scores, f32::MIN));
-            shares[row] = if total == 0.0 { 0.0 } else { 1.0 / total };
-        }
-        for (index, panel) in packed_values.chunks_exact(keys).enumerate() {
-            accumulate(simd, scores, key_panels * PANEL, panel, &mut sums[..height]);
-            for (row, sum) in sums[..height].iter_mut().enumerate() {
-                for (out, sum) in out.row(top + row)[index * PANEL..].iter_mut().zip(&std::mem::take(sum)) {
-                    *out = sum * shares[row];
+        // Each row's best score so far, and the total of its exponentials from there.
+        let (mut best, mut totals) = ([f32::MIN; BAND], [0.0; BAND]);
+        for first in (0..keys).step_by(KEY_BLOCK) {
+            let len = KEY_BLOCK.min(keys - first);
+            let product = Product::of_matrices([height, depth, len.next_multiple_of(PANEL)], depth, block);
+            product.run_here(simd, [queries, &packed_keys[first * depth..]], scores, false);
+            for (row, scores) in scores.chunks_exact_mut(block).take(height).enumerate() {
+                let scores = &mut scores[..len];
+                if let Some(mask) = &mask {
+                    mask.apply([sequence, head, top + row], first, scores);
                 }
+                let before = best[row];
+                best[row] = greatest(simd, scores, before);
+                if first > 0 && best[row] > before {
+                    let (sums, fading) = (
+                        &mut sums[row * value_width..][..value_width],
+                        math::exp(simd, simd.splat(before - best[row])),
+                    );
+                    map_lanes!(simd: S, in place sums, | | sums * fading);
+                    totals[row] *= fading.fold(|first, _| first);
+                }
+                totals[row] += exponentiate(simd, scores, best[row]);
+            }
+            let product = Product::of_matrices([height, len, value_width], block, value_width);
+            product.run_here(simd, [scores, &packed_values[first * value_width..]], sums, first > 0);
+        }
+        for (row, sums) in sums.chunks_exact(value_width).take(height).enumerate() {
+            let (out, share) =
+                (out.row(top + row), simd.splat(if totals[row] == 0.0 { 0.0 } else { 1.0 / totals[row] }));
+            map_lanes!(simd: S, out, |sums| sums * share);
+        }
+    }
+}
+
+/// Makes each key, which lie `stride` apart, a column of the packed matrix.
+#[inline(never)]
+fn pack_keys(key: &[f32], stride: usize, [depth, keys]: [usize; 2], packed: &mut [f32]) {
+    for (first, panel) in (0..keys).step_by(PANEL).zip(packed.as_chunks_mut::<PANEL>().0.chunks_exact_mut(depth)) {
+        let len = PANEL.min(keys - first);
+        if len < PANEL {
+            panel.fill([0.0; PANEL]);
+        }
+        for column in 0..len {
+            for (line, &x) in panel.iter_mut().zip(&key[(first + column) * stride..][..depth]) {
+                line[column] = x;
             }
         }
     }

@@ -1,8 +1,8 @@
 //! Masked attention in integers.
 
-use std::ops::Range;
+mod tiled;
 
-use bytemuck::Pod;
+use std::ops::Range;
 
 use super::{AttentionShape, Mask, MaskValues};
 use crate::pool::{Pool, Scratch, Tile};
@@ -59,62 +59,35 @@ pub struct IntegerAttention {
     pub output: Encoder,
 }
 
-/// A code less its zero point.
-trait Centred: Pod {
-    fn new(value: i32) -> Self;
-    fn dot(left: &[Self], right: &[Self]) -> i64;
+#[inline(always)]
+fn dot(left: &[i32], right: &[i32]) -> i64 {
+    let mut sum = 0_i64;
+    for (&a, &b) in left.iter().zip(right) {
+        sum = sum.wrapping_add(i64::from(a) * i64::from(b));
+    }
+    sum
 }
 
-/// For 8-bit codes, where the sums fit 32 bits and the loop becomes `vpmaddwd`.
-impl Centred for i16 {
-    #[inline(always)]
-    fn new(value: i32) -> Self {
-        value as i16
-    }
-
-    #[inline(always)]
-    fn dot(left: &[i16], right: &[i16]) -> i64 {
-        let mut sum = 0_i32;
-        for (&a, &b) in left.iter().zip(right) {
-            sum = sum.wrapping_add(i32::from(a) * i32::from(b));
-        }
-        sum.into()
-    }
-}
-
-impl Centred for i32 {
-    #[inline(always)]
-    fn new(value: i32) -> Self {
-        value
-    }
-
-    #[inline(always)]
-    fn dot(left: &[i32], right: &[i32]) -> i64 {
-        let mut sum = 0_i64;
-        for (&a, &b) in left.iter().zip(right) {
-            sum = sum.wrapping_add(i64::from(a) * i64::from(b));
-        }
-        sum
-    }
+/// A float mask's entry in steps of a score, unless it shuts the key out.
+fn steps(entry: f32, unit: f64) -> Option<i64> {
+    (entry != f32::NEG_INFINITY).then(|| ((f64::from(entry) / unit).round() as i64).clamp(-1 << 60, 1 << 60))
 }
 
 impl IntegerAttention {
     /// The operands are the queries, the keys and the values. False and −∞ in a mask shut a key out wholly, and a
     /// query with no key left gives zeros.
     pub fn run(&self, isa: Isa, operands: [&[u8]; 3], mask: Option<Mask<'_>>, out: &mut [u8], pool: &mut Pool) {
-        let narrow = self.inputs.iter().all(|input| input.storage.size() == 1) && self.shape.depth < 1 << 15;
-        self.shape.for_each_head(out, self.output.storage.size(), pool, |sequence, head, tile, scratch| {
-            if narrow {
-                dispatch!(isa, attend::<i16>(self, operands, mask, [sequence, head], tile, scratch));
-            } else {
-                dispatch!(isa, attend::<i32>(self, operands, mask, [sequence, head], tile, scratch));
-            }
+        let tiled = tiled::Tiled::new(isa, self);
+        self.shape.for_each_head(out, self.output.storage.size(), pool, |sequence, head, tile, scratch| match &tiled {
+            Some(tiled) => tiled.run(operands, mask, [sequence, head], tile, scratch),
+            None => dispatch!(narrow isa, attend(self, operands, mask, [sequence, head], tile, scratch)),
         });
     }
 }
 
+/// One dot product at a time, in 64 bits, which serves any codes and sizes.
 #[inline(always)]
-fn attend<S: Simd, T: Centred>(
+fn attend<S: Simd>(
     simd: S,
     job: &IntegerAttention,
     operands: [&[u8]; 3],
@@ -125,17 +98,17 @@ fn attend<S: Simd, T: Centred>(
 ) {
     let AttentionShape { keys, heads, depth, value_depth, .. } = job.shape;
     let (starts, widest) = (job.shape.starts(sequence, head), depth.max(value_depth));
-    let bytes = 2 * Scratch::bytes_for::<T>(keys * widest) + 5 * Scratch::bytes_for::<i64>(keys.max(widest));
+    let bytes = 2 * Scratch::bytes_for::<i32>(keys * widest) + 5 * Scratch::bytes_for::<i64>(keys.max(widest));
     let mut room = scratch.carve(bytes);
-    let (key_rows, value_columns) = (room.take::<T>(keys * depth), room.take::<T>(keys * value_depth));
-    let (floats, query, scores) = (room.take::<f32>(widest), room.take::<T>(depth), room.take::<i64>(keys));
-    let (shares, weights) = (room.take::<i32>(keys), room.take::<T>(keys));
-    let mut read = |operand: usize, position: usize, width: usize, out: &mut [T], step: usize| {
+    let (key_rows, value_columns) = (room.take::<i32>(keys * depth), room.take::<i32>(keys * value_depth));
+    let (floats, query, scores) = (room.take::<f32>(widest), room.take::<i32>(depth), room.take::<i64>(keys));
+    let shares = room.take::<i32>(keys);
+    let mut read = |operand: usize, position: usize, width: usize, out: &mut [i32], step: usize| {
         let start = starts[operand] + position * heads * width;
         for (at, &value) in
-            job.inputs[operand].decode(operands[operand], start, &mut floats[..width]).iter().enumerate()
+            job.inputs[operand].decode(simd, operands[operand], start, &mut floats[..width]).iter().enumerate()
         {
-            out[at * step] = T::new(round_small(value));
+            out[at * step] = round_small(value);
         }
     };
     for position in 0..keys {
@@ -144,22 +117,19 @@ fn attend<S: Simd, T: Centred>(
     }
 
     for row in out.rows() {
-        let codes = job.inputs[0].decode(operands[0], starts[0] + row * heads * depth, &mut floats[..depth]);
+        let codes = job.inputs[0].decode(simd, operands[0], starts[0] + row * heads * depth, &mut floats[..depth]);
         for (out, &code) in query.iter_mut().zip(codes) {
-            *out = T::new(round_small(code));
+            *out = round_small(code);
         }
         for (score, key) in scores.iter_mut().zip(key_rows.chunks_exact(depth)) {
-            *score = T::dot(query, key);
+            *score = dot(query, key);
         }
         if let Some(mask) = mask {
             apply(mask.values, mask.span([sequence, head, row], keys), job.score_unit, scores);
         }
         job.exponential.shares(scores, shares);
-        for (weight, &share) in weights.iter_mut().zip(&*shares) {
-            *weight = T::new(share);
-        }
         for (sum, values) in floats.iter_mut().zip(value_columns.chunks_exact(keys)) {
-            *sum = T::dot(weights, values) as f32;
+            *sum = dot(shares, values) as f32;
         }
         job.output.encode(simd, &floats[..value_depth], out.row(row));
     }
@@ -174,8 +144,7 @@ fn apply(mask: MaskValues<'_>, span: Range<usize>, unit: f64, scores: &mut [i64]
         }
         MaskValues::Add(values) => {
             for (score, &value) in scores.iter_mut().zip(values[span].iter().cycle()) {
-                let steps = ((f64::from(value) / unit).round() as i64).clamp(-1 << 60, 1 << 60);
-                *score = if value == f32::NEG_INFINITY { Exponential::MASKED } else { *score + steps };
+                *score = steps(value, unit).map_or(Exponential::MASKED, |steps| *score + steps);
             }
         }
     }

@@ -48,7 +48,7 @@ fn rows<S: Simd>(simd: S, job: &IntegerNorm, input: &[u8], first: usize, out: &m
     shifts.iter_mut().zip(&job.shift).for_each(|(out, &shift)| *out = shift as f64);
     for (index, out) in out.chunks_mut(block * size).enumerate() {
         let values = &mut values[..out.len() / size];
-        job.input.decode_into(input, first * len + index * block, values);
+        job.input.decode_into(simd, input, first * len + index * block, values);
         for row in values.chunks_exact_mut(len) {
             let [(step, fine_step), (start, fine_start)] = job.line(row);
             for ((value, &scale), &shift) in row.iter_mut().zip(&*scales).zip(&*shifts) {

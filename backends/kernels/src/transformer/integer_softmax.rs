@@ -22,7 +22,7 @@ impl IntegerSoftmax {
     /// `input` and `out` have as many elements.
     pub fn run(&self, isa: Isa, input: &[u8], out: &mut [u8], pool: &mut Pool) {
         pool.rows(out, self.len * self.output.storage.size(), 2 * input.len(), |first, band, scratch| {
-            dispatch!(isa, rows(self, input, first, band, scratch));
+            dispatch!(narrow isa, rows(self, input, first, band, scratch));
         });
     }
 }
@@ -33,8 +33,8 @@ fn rows<S: Simd>(simd: S, job: &IntegerSoftmax, input: &[u8], first: usize, out:
     let mut room = scratch.carve(2 * Scratch::bytes_for::<f32>(len));
     let (values, entries) = (room.take::<f32>(len), room.take::<i32>(len));
     for (row, out) in (first..).zip(out.chunks_exact_mut(len * job.output.storage.size())) {
-        let codes = job.input.decode(input, row * len, values);
-        let (top, mut total) = (greatest(codes, f32::MIN), 0);
+        let codes = job.input.decode(simd, input, row * len, values);
+        let (top, mut total) = (greatest(simd, codes, f32::MIN), 0);
         for (entry, &code) in entries.iter_mut().zip(codes) {
             *entry = job.table[round_small(top - code) as usize];
             total += i64::from(*entry);

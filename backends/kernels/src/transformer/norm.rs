@@ -3,7 +3,7 @@
 use super::reduce::{squared_distance, sum};
 use crate::Isa;
 use crate::pool::Pool;
-use crate::simd::{Simd, dispatch};
+use crate::simd::{Floats, Simd, dispatch, map_lanes};
 
 /// `(x - mean) / sqrt(variance + epsilon) * scale + shift` for each row.
 #[derive(Clone, Copy, Debug)]
@@ -28,11 +28,10 @@ impl Norm<'_> {
     #[inline(always)]
     pub(super) fn row<S: Simd>(&self, simd: S, row: &[f32], out: &mut [f32]) {
         let len = row.len() as f32;
-        let mean = if self.rms { 0.0 } else { sum(row) / len };
-        let factor = 1.0 / (squared_distance(row, mean) / len + self.epsilon).sqrt();
-        for (((out, &x), &scale), &shift) in out.iter_mut().zip(row).zip(self.scale).zip(self.shift) {
-            *out = simd.mul_add((x - mean) * factor, scale, shift);
-        }
+        let mean = if self.rms { 0.0 } else { sum(simd, row) / len };
+        let factor = 1.0 / (squared_distance(simd, row, mean) / len + self.epsilon).sqrt();
+        let (Self { scale, shift, .. }, mean, factor) = (self, simd.splat(mean), simd.splat(factor));
+        map_lanes!(simd: S, out, |row, scale, shift| ((row - mean) * factor).mul_add(scale, shift));
     }
 }
 

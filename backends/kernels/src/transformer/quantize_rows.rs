@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI32, AtomicU32};
 use super::Norm;
 use super::reduce::{greatest, least};
 use crate::pool::Pool;
-use crate::simd::{Simd, dispatch, math};
+use crate::simd::{Simd, dispatch, map_lanes, math};
 use crate::{Encoder, Isa, Scaling, Storage};
 
 /// What is done to a row first. Its result never leaves the first-level cache.
@@ -69,24 +69,18 @@ fn share<'a>(scales: &'a mut [f32], zero_points: &'a mut [i32]) -> Grids<'a> {
 #[inline(always)]
 fn rows<S: Simd>(simd: S, job: &QuantizeRows<'_>, input: &[f32], codes: &mut [u8], grids: Grids<'_>, row: &mut [f32]) {
     for (index, (input, codes)) in input.chunks_exact(job.len).zip(codes.chunks_exact_mut(job.len)).enumerate() {
-        macro_rules! map {
-            ($x:ident => $value:expr) => {
-                for (out, &$x) in row.iter_mut().zip(input) {
-                    *out = $value;
-                }
-            };
-        }
+        let x = input;
         match &job.producer {
-            Producer::Identity => row.copy_from_slice(input),
-            Producer::Norm(norm) => norm.row(simd, input, row),
-            Producer::Gelu => map!(x => math::gelu(simd, x)),
-            Producer::GeluTanh => map!(x => math::gelu_tanh(simd, x)),
-            Producer::Silu => map!(x => x * math::sigmoid(simd, x)),
+            Producer::Identity => row.copy_from_slice(x),
+            Producer::Norm(norm) => norm.row(simd, x, row),
+            Producer::Gelu => map_lanes!(simd: S, row, |x| math::gelu(simd, x)),
+            Producer::GeluTanh => map_lanes!(simd: S, row, |x| math::gelu_tanh(simd, x)),
+            Producer::Silu => map_lanes!(simd: S, row, |x| x * math::sigmoid(simd, x)),
         }
-        for (x, factor) in row.iter_mut().zip(job.factors.unwrap_or_default()) {
-            *x *= factor;
+        if let Some(factors) = job.factors {
+            map_lanes!(simd: S, in place row, |factors| row * factors);
         }
-        let (low, high) = (least(row, 0.0), greatest(row, 0.0));
+        let (low, high) = (least(simd, row, 0.0), greatest(simd, row, 0.0));
         let scale = ((high - low) / 255.0).max(f32::MIN_POSITIVE);
         let factor = 1.0 / scale;
         let zero = (-low * factor).round_ties_even() as i32;

@@ -1,9 +1,9 @@
 //! Softmax along the last axis, in float.
 
-use super::reduce::{greatest, sum};
+use super::reduce::greatest;
 use crate::Isa;
 use crate::pool::Pool;
-use crate::simd::{Simd, dispatch, math};
+use crate::simd::{Floats, Simd, dispatch, map_lanes, math};
 
 /// Softmax of each row of a matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,19 +26,15 @@ impl Softmax {
 #[inline(always)]
 fn rows<S: Simd>(simd: S, softmax: Softmax, input: &[f32], out: &mut [f32]) {
     for (row, out) in input.chunks_exact(softmax.len).zip(out.chunks_exact_mut(softmax.len)) {
-        let top = greatest(row, f32::NEG_INFINITY);
+        let top = greatest(simd, row, f32::NEG_INFINITY);
         out.copy_from_slice(row);
         let total = exponentiate(simd, out, top);
         if softmax.log {
-            let log_total = total.ln();
-            for (out, &x) in out.iter_mut().zip(row) {
-                *out = x - top - log_total;
-            }
+            let (top, log_total) = (simd.splat(top), simd.splat(total.ln()));
+            map_lanes!(simd: S, out, |row| row - top - log_total);
         } else {
-            let share = 1.0 / total;
-            for out in out {
-                *out *= share;
-            }
+            let share = simd.splat(1.0 / total);
+            map_lanes!(simd: S, in place out, | | out * share);
         }
     }
 }
@@ -46,8 +42,18 @@ fn rows<S: Simd>(simd: S, softmax: Softmax, input: &[f32], out: &mut [f32]) {
 /// Replaces each `x` with `exp(x - top)`, and returns their sum.
 #[inline(always)]
 pub(super) fn exponentiate<S: Simd>(simd: S, row: &mut [f32], top: f32) -> f32 {
-    for x in row.iter_mut() {
-        *x = math::exp(simd, *x - top);
+    let (top, mut totals) = (simd.splat(top), simd.splat(0.0));
+    let mut vectors = row.chunks_exact_mut(S::LANES);
+    for values in &mut vectors {
+        let powers = math::exp(simd, simd.load(values) - top);
+        powers.store(values);
+        totals = totals + powers;
     }
-    sum(row)
+    let rest = vectors.into_remainder();
+    if !rest.is_empty() {
+        let powers = math::exp(simd, simd.load_part(rest) - top);
+        simd.store_part(powers, rest);
+        totals = simd.select(simd.first_lanes(rest.len()), totals + powers, totals);
+    }
+    totals.fold(|a, b| a + b)
 }

@@ -6,7 +6,7 @@ use super::tile::{Line, PANEL, accumulate, halves};
 use crate::Isa;
 use crate::float::Finish;
 use crate::pool::{Pool, Tile};
-use crate::simd::{Floats, LANES, Simd, clamp, dispatch};
+use crate::simd::{Floats, Simd, clamp, dispatch};
 
 /// The lines of a panel that are unpacked at once: 16 KiB.
 const PIECE: usize = 256;
@@ -41,7 +41,7 @@ enum Lines {
     Halves(Vec<[f16; PANEL]>),
     Bytes(Vec<[i8; PANEL]>),
     /// Each code plus 8. The first eight columns are the low halves of the bytes.
-    Nibbles(Vec<[u8; LANES]>),
+    Nibbles(Vec<[u8; PANEL / 2]>),
 }
 
 /// For each panel, `len` lines of `value(column, index)`, with the default past the last column.
@@ -65,7 +65,8 @@ impl CompressedWeights {
         let bytes = panels(columns, depth, codes.code);
         let small = bytes.as_flattened().iter().all(|code| (-8..8).contains(code));
         let (lines, excess) = if small {
-            let pair = |line: &[i8; PANEL], lane: usize| (line[lane] + 8) as u8 | ((line[lane + LANES] + 8) as u8) << 4;
+            let pair =
+                |line: &[i8; PANEL], lane: usize| (line[lane] + 8) as u8 | ((line[lane + PANEL / 2] + 8) as u8) << 4;
             (Lines::Nibbles(bytes.iter().map(|line| std::array::from_fn(|lane| pair(line, lane))).collect()), 8)
         } else {
             (Lines::Bytes(bytes), 0)
@@ -112,19 +113,23 @@ impl CompressedWeights {
                 };
             }
             match &self.lines {
-                Lines::Halves(lines) => each_line!(lines, line => {
-                    let [low, high]: [[f16; LANES]; 2] = bytemuck::cast(*line);
-                    [simd.widen_halves(low), simd.widen_halves(high)]
+                Lines::Halves(lines) => {
+                    each_line!(lines, line => [simd.load_halves(line), simd.load_halves(&line[PANEL - S::LANES..])])
+                }
+                Lines::Bytes(lines) => each_line!(lines, line => widen(simd, line)),
+                Lines::Nibbles(lines) => each_line!(lines, line => {
+                    let pairs = u64::from_le_bytes(*line);
+                    widen(simd, &bytemuck::cast([pairs, pairs >> 4].map(|half| (half & 0x0f0f_0f0f_0f0f_0f0f).to_le())))
                 }),
-                Lines::Bytes(lines) => each_line!(lines, line => {
-                    let [low, high]: [[i8; LANES]; 2] = bytemuck::cast(*line);
-                    [simd.widen_bytes(low), simd.widen_bytes(high)]
-                }),
-                Lines::Nibbles(lines) => each_line!(lines, line => simd.widen_nibbles(*line)),
             }
             start = stop;
         }
     }
+}
+
+#[inline(always)]
+fn widen<S: Simd>(simd: S, codes: &[i8; PANEL]) -> [S::F; 2] {
+    [simd.to_floats(simd.load_ints(codes)), simd.to_floats(simd.load_ints(&codes[PANEL - S::LANES..]))]
 }
 
 /// Where unpacked lines go.
@@ -139,7 +144,7 @@ impl<S: Simd> Sink<S> for Piece<'_> {
     #[inline(always)]
     fn take(&mut self, _: S, at: usize, [low, high]: [S::F; 2]) {
         low.store(&mut self.0[at % PIECE]);
-        high.store(&mut self.0[at % PIECE][LANES..]);
+        high.store(&mut self.0[at % PIECE][PANEL - S::LANES..]);
     }
 }
 
@@ -180,7 +185,7 @@ fn multiply_tile<S: Simd>(
             let mut dot = Dot { row: left, sums: [halves(simd, &bias), [simd.splat(0.0); 2]] };
             weights.unpack(simd, panel, [0, depth], &mut dot);
             (dot.sums[0][0] + dot.sums[1][0]).store(sum);
-            (dot.sums[0][1] + dot.sums[1][1]).store(&mut sum[LANES..]);
+            (dot.sums[0][1] + dot.sums[1][1]).store(&mut sum[PANEL - S::LANES..]);
         } else {
             sums.fill(bias);
             for start in (0..depth).step_by(PIECE) {

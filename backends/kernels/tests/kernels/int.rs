@@ -233,6 +233,11 @@ fn assert_ran_on_avx2(names: &BTreeSet<String>, expected: &[&str]) {
     if Isa::new(InstructionSet::Avx2).is_some() {
         assert!(expected.iter().all(|name| names.contains(*name)), "only these ran: {names:?}");
     }
+    if Isa::new(InstructionSet::Avx512).is_some() {
+        // `crossed` has no wider form, and the wider remainder pays so seldom that it has a test of its own.
+        let mut wide = expected.iter().filter(|name| !name.contains("crossed") && !name.contains("remainder"));
+        assert!(wide.all(|name| names.contains(&name.replace("avx2", "avx512"))), "only these ran: {names:?}");
+    }
 }
 
 #[test]
@@ -305,7 +310,8 @@ fn depthwise_convolutions_are_exact() {
         let outputs = inputs * [1, 1, 1, 1, 2, 3][rng.usize(..6)];
         Case::new(rng, window, [inputs, outputs, inputs], storage)
     });
-    assert_ran_on_avx2(&names, &["depthwise 1x1, avx2", "depthwise 3x3, avx2", "depthwise, avx2"]);
+    assert_ran_on_avx2(&names, &["depthwise 1x1, avx2", "depthwise floats, avx2", "depthwise words, avx2"]);
+    assert!(names.contains("depthwise bytes, portable"));
 }
 
 #[test]
@@ -340,6 +346,20 @@ fn weights_at_the_ends_of_their_range_are_exact_among_small_ones() {
         case.weights.fill_with(|| if rng.u16(..rarity) == 0 { ends[rng.usize(..2)] } else { rng.i16(-50..=50) });
         let names = case.check(&mut rng, &mut pools);
         assert!(names.iter().all(|name| !name.starts_with("avx2") || name.contains("shuffled")), "{names:?}");
+    }
+}
+
+#[test]
+fn a_few_large_weights_go_to_the_remainder() {
+    let mut pools = [Pool::new(1), Pool::new(2)];
+    for (usual, kernel) in [(31, "fours + remainder"), (64, "pairs + remainder")] {
+        let mut rng = Rng::with_seed(6);
+        let mut case = Case::new(&mut rng, matrix_rows(1), [256, 96, 1], Storage::U8);
+        case.weights.fill_with(|| [-usual, usual][rng.usize(..2)]);
+        case.weights.iter_mut().step_by(2333).for_each(|weight| *weight = 127);
+        let names = case.check(&mut rng, &mut pools);
+        let saturating = names.iter().filter(|name| name.starts_with("avx2 ") || name.starts_with("avx512 "));
+        assert!(saturating.into_iter().all(|name| name.ends_with(kernel)), "{names:?}");
     }
 }
 

@@ -1,11 +1,16 @@
-//! The steps for 64-bit Arm: `sdot` where the core has it, and widening multiplies everywhere. Neither saturates.
+//! The steps for 64-bit Arm: `smmla` or `sdot` where the core has them, and widening multiplies everywhere. None saturates.
 
 use std::arch::aarch64::*;
 use std::arch::asm;
 
+use bytemuck::cast;
+
 use super::{Dot, Form, Job, Kernel, panel};
+use crate::simd::lane_dot;
 
 const ROWS: usize = 4;
+/// `smmla` is so fast that it needs more rows for each load of weights.
+const SQUARE_ROWS: usize = 6;
 
 const WORDS: Kernel = Kernel {
     name: "neon words",
@@ -21,8 +26,19 @@ const WORDS: Kernel = Kernel {
     run: widening::<false>,
 };
 
-/// The first needs `sdot`.
-pub(super) static KERNELS: [Kernel; 3] = [
+/// The first needs `smmla`, and the second `sdot`.
+pub(super) static KERNELS: [Kernel; 4] = [
+    Kernel {
+        name: "neon smmla",
+        form: Form::SignedBytes,
+        weight_size: 1,
+        group: 8,
+        step: 8,
+        rows: SQUARE_ROWS,
+        rate: 150.0,
+        run: smmla,
+        ..WORDS
+    },
     Kernel {
         name: "neon sdot",
         form: Form::SignedBytes,
@@ -48,6 +64,12 @@ unsafe fn widening<const WIDEN: bool>(job: &Job<'_>) {
 unsafe fn sdot(job: &Job<'_>) {
     // SAFETY: the caller vouches for the job.
     unsafe { panel::<Bytes, ROWS>(job) }
+}
+
+#[target_feature(enable = "neon,dotprod,i8mm")]
+unsafe fn smmla(job: &Job<'_>) {
+    // SAFETY: the caller vouches for the job.
+    unsafe { panel::<Squares, SQUARE_ROWS>(job) }
 }
 
 /// `smlal` by lane. With `WIDEN`, the weights are stored as bytes.
@@ -153,4 +175,80 @@ fn add_dot<const LANE: usize>(mut sum: int32x4_t, weights: int8x16_t, x: int8x8_
         );
     }
     sum
+}
+
+/// `smmla`: two rows times two columns, eight deep. Between steps, the registers of two rows hold such squares.
+struct Squares;
+
+impl Squares {
+    /// Turns four columns of two rows into two squares, or back.
+    #[inline(always)]
+    unsafe fn exchange<const R: usize, const V: usize>(sums: &mut [[[int32x4_t; 2]; V]; R]) {
+        for [upper, lower] in sums.as_chunks_mut::<2>().0 {
+            for (upper, lower) in upper.as_flattened_mut().iter_mut().zip(lower.as_flattened_mut()) {
+                let [a, b]: [int64x2_t; 2] = cast([*upper, *lower]);
+                // SAFETY: the caller vouches for NEON.
+                [*upper, *lower] = cast(unsafe { [vzip1q_s64(a, b), vzip2q_s64(a, b)] });
+            }
+        }
+    }
+}
+
+impl Dot for Squares {
+    type Sums = [int32x4_t; 2];
+    const LANES: usize = 8;
+    const X_BYTES: usize = 8;
+    const WEIGHT_BYTES: usize = 64;
+
+    #[inline(always)]
+    unsafe fn begin<const R: usize, const V: usize>(sums: &mut [[Self::Sums; V]; R]) {
+        // SAFETY: the caller vouches for NEON.
+        unsafe { Self::exchange(sums) }
+    }
+
+    #[inline(always)]
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[Self::Sums; V]; R], x: [*const u8; R], w: *const u8) {
+        // SAFETY: a step has eight bytes in each row and in each column.
+        unsafe {
+            // Each two rows share a register. A single row is there twice.
+            let mut pairs = [vdupq_n_s32(0); R];
+            for row in (0..R).step_by(2) {
+                pairs[row] = cast(vcombine_s8(vld1_s8(x[row].cast()), vld1_s8(x[(row + 1) % R].cast())));
+            }
+            for four in 0..2 * V {
+                let [left, right] = w.cast::<[int32x4_t; 2]>().add(four).read_unaligned();
+                let (vector, half) = (four / 2, four % 2);
+                if R == 1 {
+                    let zero = vdupq_n_s32(0);
+                    let dots = vpaddq_s32(lane_dot::sdot(zero, pairs[0], left), lane_dot::sdot(zero, pairs[0], right));
+                    sums[0][vector][half] = vaddq_s32(sums[0][vector][half], dots);
+                }
+                for (index, [upper, lower]) in sums.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+                    upper[vector][half] = add_square(upper[vector][half], pairs[2 * index], left);
+                    lower[vector][half] = add_square(lower[vector][half], pairs[2 * index], right);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish<const R: usize, const V: usize>(sums: &mut [[Self::Sums; V]; R], _: &Job<'_>, _: usize) {
+        // SAFETY: the caller vouches for NEON.
+        unsafe { Self::exchange(sums) }
+    }
+}
+
+/// Stable Rust has no intrinsic for `smmla`.
+#[inline]
+#[target_feature(enable = "neon,i8mm")]
+fn add_square(mut sums: int32x4_t, rows: int32x4_t, columns: int32x4_t) -> int32x4_t {
+    // SAFETY: the instruction is enabled, and works on registers alone.
+    unsafe {
+        asm!(
+            "smmla {sums:v}.4s, {rows:v}.16b, {columns:v}.16b",
+            sums = inout(vreg) sums, rows = in(vreg) rows, columns = in(vreg) columns,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
 }

@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 
 use super::{Dot, Form, Job, Kernel, panel};
 
-const LANES: usize = 8;
-const ROWS: usize = 2;
+const LANES: usize = 16;
+const ROWS: usize = 1;
 
 const WORDS: Kernel = Kernel {
     name: "portable",

@@ -1,7 +1,6 @@
 //! The store for grids that are known beforehand.
 
-#[cfg(target_arch = "x86_64")]
-use super::avx2;
+use super::bytes::ByteRange;
 use super::{Run, Runs, Sum};
 use crate::simd::{Simd, clamp, dispatch, round_small};
 use crate::{Decoder, Encoder, Isa, Scaling, Storage};
@@ -24,7 +23,7 @@ enum Method {
 
 /// Rounds `f32(sum) · multiplier`, perhaps after adding a residual or bending it.
 pub(super) struct Scaled {
-    isa: Isa,
+    pub isa: Isa,
     /// Repeats, so that a run can go on past the end of a row.
     pub multipliers: Vec<f32>,
     /// Applies to the scaled sum, or to the total if there is a residual.
@@ -32,8 +31,7 @@ pub(super) struct Scaled {
     pub residual: Option<Residual>,
     /// What a negative scaled sum is multiplied by, as in a leaky relu.
     pub leak: Option<f32>,
-    #[cfg(target_arch = "x86_64")]
-    fast: Option<avx2::ByteRange>,
+    fast: Option<ByteRange>,
 }
 
 pub(super) struct Residual {
@@ -102,7 +100,6 @@ impl Requantizer {
     #[inline(always)]
     pub(super) fn write(&self, runs: Runs<'_, i32>, residual: &[u8]) {
         match &self.method {
-            #[cfg(target_arch = "x86_64")]
             Method::Scaled(scaled @ Scaled { fast: Some(range), .. }) => range.write(scaled, runs, residual),
             _ => self.write_plainly(runs, residual),
         }
@@ -111,7 +108,7 @@ impl Requantizer {
     pub(super) fn write_plainly<T: Sum>(&self, runs: Runs<'_, T>, residual: &[u8]) {
         match &self.method {
             Method::Scaled(scaled) => {
-                dispatch!(scaled.isa, write_scaled(scaled, self.columns, runs.joined(), residual))
+                dispatch!(narrow scaled.isa, write_scaled(scaled, self.columns, runs.joined(), residual))
             }
             Method::Custom { element_size, rule } => {
                 for Run { column, sums, out, .. } in runs {
@@ -138,8 +135,7 @@ impl std::fmt::Debug for Requantizer {
 impl Scaled {
     fn new(isa: Isa, multipliers: Vec<f32>, result: Encoder, residual: Option<Residual>, leak: Option<f32>) -> Self {
         Self {
-            #[cfg(target_arch = "x86_64")]
-            fast: avx2::ByteRange::new(isa, &multipliers, &result, residual.as_ref(), leak),
+            fast: ByteRange::new(&multipliers, &result, residual.as_ref(), leak),
             isa,
             leak,
             multipliers,
@@ -152,6 +148,7 @@ impl Scaled {
 #[inline(always)]
 fn write_scaled<S: Simd, T: Sum>(simd: S, scaled: &Scaled, columns: usize, runs: Runs<'_, T>, residual: &[u8]) {
     let (mut values, mut others) = ([0.0; CHUNK], [0.0; CHUNK]);
+    let advance = if columns > CHUNK { CHUNK } else { usize::from(CHUNK as u8 % columns as u8) };
     for Run { mut column, mut at, sums, out, .. } in runs {
         for (sums, out) in sums.chunks(CHUNK).zip(out.chunks_mut(CHUNK * scaled.result.storage.size())) {
             let values = &mut values[..sums.len()];
@@ -159,7 +156,8 @@ fn write_scaled<S: Simd, T: Sum>(simd: S, scaled: &Scaled, columns: usize, runs:
                 *value = sum.to_f32() * multiplier;
             }
             if let Some(Residual { clamp: [low, high], multiplier, other }) = scaled.residual {
-                for (value, other) in values.iter_mut().zip(other.decode(residual, at, &mut others[..sums.len()])) {
+                for (value, other) in values.iter_mut().zip(other.decode(simd, residual, at, &mut others[..sums.len()]))
+                {
                     *value = round_small(clamp(*value, low, high)) as f32 * multiplier + other;
                 }
             }
@@ -167,7 +165,8 @@ fn write_scaled<S: Simd, T: Sum>(simd: S, scaled: &Scaled, columns: usize, runs:
                 values.iter_mut().for_each(|value| *value = if *value < 0.0 { *value * slope } else { *value });
             }
             scaled.result.encode(simd, values, out);
-            (column, at) = ((column + CHUNK) % columns, at + CHUNK);
+            (column, at) = (column + advance, at + CHUNK);
+            column -= if column >= columns { columns } else { 0 };
         }
     }
 }

@@ -1,0 +1,69 @@
+//! What happens to float sums as they are stored.
+
+use crate::simd::{Floats, Simd};
+
+/// What happens to a sum before it is stored: `clamp(sum + bias)`, then `clamp(that + residual)` if there is one.
+#[derive(Clone, Copy, Debug)]
+pub struct Finish<'a> {
+    /// One for each output channel.
+    pub bias: Option<&'a [f32]>,
+    /// The least and the greatest result.
+    pub clamp: [f32; 2],
+    /// A tensor of the result's shape, and the bounds of the sum with it.
+    pub residual: Option<(&'a [f32], [f32; 2])>,
+}
+
+impl<'a> Finish<'a> {
+    /// Stores the sum as it is.
+    pub const NONE: Self = Self { bias: None, clamp: [f32::NEG_INFINITY, f32::INFINITY], residual: None };
+
+    /// The same, for a result that starts at `element`, in channel `channel`.
+    pub(super) fn skip(self, element: usize, channel: usize) -> Self {
+        let residual = self.residual.map(|(residual, clamp)| (&residual[element..], clamp));
+        Self { bias: self.bias.map(|bias| &bias[channel..]), residual, ..self }
+    }
+
+    /// Does all but add the bias to rows of `width` sums, which are padded to whole vectors, and writes each at its
+    /// target in `out`.
+    ///
+    /// # Safety
+    /// Those results must be writable, and by this thread alone.
+    #[inline(always)]
+    pub(super) unsafe fn store<S: Simd>(&self, simd: S, sums: &[f32], width: usize, targets: &[usize], out: *mut f32) {
+        let stride = width.next_multiple_of(S::LANES);
+        let (whole, rest) = (width / S::LANES * S::LANES, width % S::LANES);
+        let (low, high) = (simd.splat(self.clamp[0]), simd.splat(self.clamp[1]));
+        assert!(targets.len() * stride <= sums.len());
+        macro_rules! each_vector {
+            (|$sum:ident, $at:ident, $len:ident| $result:expr) => {
+                for (row, &target) in targets.iter().enumerate() {
+                    // SAFETY: the assertion covers the sums, and the caller vouches for the results.
+                    unsafe {
+                        let (sums, mut column) = (sums.as_ptr().add(row * stride), 0);
+                        while column < whole {
+                            let ($sum, $at, $len) =
+                                (simd.float_of_bits(simd.read(sums.add(column))), target + column, S::LANES);
+                            out.add($at).cast::<S::F>().write_unaligned($result);
+                            column = crate::simd::opaque(column + S::LANES);
+                        }
+                        if rest > 0 {
+                            let ($sum, $at, $len) =
+                                (simd.float_of_bits(simd.read(sums.add(whole))), target + whole, rest);
+                            simd.write_part(out.add($at).cast(), simd.bits_of($result), 4 * rest);
+                        }
+                    }
+                }
+            };
+        }
+        if let Some((residual, [least, greatest])) = self.residual {
+            let (least, greatest) = (simd.splat(least), simd.splat(greatest));
+            each_vector!(|sum, at, len| {
+                let addend = &residual[at..at + len];
+                let addend = if len == S::LANES { simd.load(addend) } else { simd.load_part(addend) };
+                (sum.clamp(low, high) + addend).clamp(least, greatest)
+            });
+        } else {
+            each_vector!(|sum, at, _len| sum.clamp(low, high));
+        }
+    }
+}

@@ -1,0 +1,558 @@
+//! The steps for AVX2 and AVX-512 without VNNI, which have no dot product that is both fast and exact for all weights.
+//!
+//! The arithmetic is in short `asm!` blocks. With intrinsics the compiler reorders the multiplies and spills the tile.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+use std::marker::PhantomData;
+
+use bytemuck::{Pod, cast};
+
+use super::{Dot, Form, Job, Kernel, panel};
+use crate::Isa;
+use crate::int::limit::{Extra, Limit};
+use crate::int::shuffled::SHUFFLE_BYTES;
+
+/// The rows of a tile, with 16 registers and with 32.
+const ROWS_256: usize = 4;
+const ROWS_512: usize = 6;
+
+/// The kernels that both widths have. Rates are those of AVX2, times `$gain`.
+macro_rules! kernels {
+    ($set:literal, $vector:ty, $run:ident, $rows:expr, $gain:expr) => {{
+        const WORDS: Kernel = Kernel {
+            name: concat!($set, " words"),
+            form: Form::Words,
+            weight_size: 2,
+            lanes: <$vector>::LANES,
+            group: 2,
+            step: 4,
+            rows: $rows,
+            rate: 72.0 * $gain,
+            limit: None,
+            row_terms: None,
+            run: $run::<Words<$vector, false>>,
+        };
+        const PAIRS: Kernel = Kernel {
+            name: concat!($set, " pairs"),
+            form: Form::UnsignedBytes,
+            weight_size: 1,
+            group: 4,
+            rate: 90.0 * $gain,
+            limit: Some(Limit::Pairs),
+            run: $run::<Pairs<$vector>>,
+            ..WORDS
+        };
+        const FOURS: Kernel = Kernel {
+            name: concat!($set, " fours"),
+            step: 8,
+            rate: 114.0 * $gain,
+            limit: Some(Limit::Fours),
+            run: $run::<Fours<$vector>>,
+            ..PAIRS
+        };
+        let [shuffled_fours, shuffled_pairs] = <$vector>::SHUFFLED_RATES;
+        [
+            FOURS,
+            PAIRS,
+            Kernel {
+                name: concat!($set, " shuffled fours"),
+                form: Form::Mirrored,
+                rate: shuffled_fours,
+                run: $run::<Shuffled<$vector, true>>,
+                ..FOURS
+            },
+            Kernel {
+                name: concat!($set, " shuffled pairs"),
+                form: Form::Mirrored,
+                step: 8,
+                rate: shuffled_pairs,
+                run: $run::<Shuffled<$vector, false>>,
+                ..PAIRS
+            },
+            WORDS,
+            Kernel {
+                name: concat!($set, " widened"),
+                weight_size: 1,
+                rate: 64.0 * $gain,
+                run: $run::<Words<$vector, true>>,
+                ..WORDS
+            },
+        ]
+    }};
+}
+
+/// Those for AVX-512, those for AVX2, and one that only gains where additions have ports of their own.
+static KERNELS: [Kernel; 13] = {
+    // Two ports run vectors of 512 bits where three run those of 256.
+    let [a, b, c, d, e, f] = kernels!("avx512", __m512i, run_512, ROWS_512, 4.0 / 3.0);
+    let [g, h, i, j, words, k] = kernels!("avx2", __m256i, run_256, ROWS_256, 1.0);
+    let crossed =
+        Kernel { name: "avx2 crossed", rate: 80.0, row_terms: Some(row_terms), run: run_256::<Crossed>, ..words };
+    [a, b, c, d, e, f, g, h, i, j, words, k, crossed]
+};
+
+/// AVX-512 keeps the narrower kernels for layers of few columns.
+pub(super) fn kernels(isa: Isa) -> &'static [Kernel] {
+    if isa.has_avx512() { &KERNELS[..12] } else { &KERNELS[6..] }
+}
+
+#[target_feature(enable = "avx2")]
+unsafe fn run_256<D: Dot>(job: &Job<'_>) {
+    // SAFETY: the caller vouches for the job.
+    unsafe { panel::<D, ROWS_256>(job) }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq")]
+unsafe fn run_512<D: Dot>(job: &Job<'_>) {
+    // SAFETY: the caller vouches for the job.
+    unsafe { panel::<D, ROWS_512>(job) }
+}
+
+/// A register of either width. Every method needs its instruction set, and pointers to as much as it reads.
+trait Vector: Pod {
+    const LANES: usize;
+    /// Of fours and of pairs. On 512 bits the shuffles share their port with the multiplies.
+    const SHUFFLED_RATES: [f32; 2];
+
+    /// Four bytes, in every lane.
+    unsafe fn broadcast(at: *const u8) -> Self;
+    /// Signed bytes, as words.
+    unsafe fn widen(at: *const u8) -> Self;
+    /// The weights of an extra in the `eighth` eight lanes, and zeros in any others.
+    unsafe fn spread(extra: &Extra, eighth: usize) -> Self;
+    /// Sixteen bytes of a row, through each of the two shuffles at `shuffles`.
+    unsafe fn deal(x: *const u8, shuffles: *const u8) -> [Self; 2];
+
+    unsafe fn add_words(self, x: Self, weights: Self) -> Self;
+    unsafe fn add_pairs(self, x: Self, weights: Self) -> Self;
+    unsafe fn add_fours(self, x: [Self; 2], weights: [Self; 2]) -> Self;
+
+    /// [`Self::add_fours`] for a row of a tile. `weights` are those at `step`.
+    #[inline(always)]
+    unsafe fn add_fours_to_row<const V: usize>(
+        sums: &mut [Self; V],
+        x: [Self; 2],
+        weights: [[Self; V]; 2],
+        _step: *const u8,
+    ) {
+        for vector in 0..V {
+            // SAFETY: the caller vouches for the instruction set.
+            sums[vector] = unsafe { sums[vector].add_fours(x, [weights[0][vector], weights[1][vector]]) };
+        }
+    }
+}
+
+/// The methods of [`Vector`] that differ only in their class of register.
+macro_rules! multiplies {
+    ($features:literal, $class:ident, $ones:expr) => {
+        #[inline]
+        #[target_feature(enable = $features)]
+        unsafe fn add_words(mut self, x: Self, weights: Self) -> Self {
+            // SAFETY: enabled instructions on registers alone.
+            unsafe {
+                asm!(
+                    "vpmaddwd {t}, {x}, {w}",
+                    "vpaddd {sum}, {sum}, {t}",
+                    sum = inout($class) self, x = in($class) x, w = in($class) weights, t = out($class) _,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            self
+        }
+
+        #[inline]
+        #[target_feature(enable = $features)]
+        unsafe fn add_pairs(mut self, x: Self, weights: Self) -> Self {
+            // SAFETY: enabled instructions on registers alone.
+            unsafe {
+                asm!(
+                    "vpmaddubsw {t}, {x}, {w}",
+                    "vpmaddwd {t}, {t}, {ones}",
+                    "vpaddd {sum}, {sum}, {t}",
+                    sum = inout($class) self, x = in($class) x, w = in($class) weights, t = out($class) _,
+                    ones = in($class) $ones,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            self
+        }
+
+        #[inline]
+        #[target_feature(enable = $features)]
+        unsafe fn add_fours(mut self, x: [Self; 2], weights: [Self; 2]) -> Self {
+            // SAFETY: enabled instructions on registers alone.
+            unsafe {
+                asm!(
+                    "vpmaddubsw {t}, {x0}, {w0}",
+                    "vpmaddubsw {u}, {x1}, {w1}",
+                    "vpaddw {t}, {t}, {u}",
+                    "vpmaddwd {t}, {t}, {ones}",
+                    "vpaddd {sum}, {sum}, {t}",
+                    sum = inout($class) self, x0 = in($class) x[0], x1 = in($class) x[1], w0 = in($class) weights[0],
+                    w1 = in($class) weights[1], t = out($class) _, u = out($class) _, ones = in($class) $ones,
+                    options(nomem, nostack, preserves_flags),
+                );
+            }
+            self
+        }
+    };
+}
+
+impl Vector for __m256i {
+    const LANES: usize = 8;
+    const SHUFFLED_RATES: [f32; 2] = [106.0, 88.0];
+
+    multiplies!("avx2", ymm_reg, _mm256_set1_epi16(1));
+
+    #[inline(always)]
+    unsafe fn broadcast(at: *const u8) -> Self {
+        // SAFETY: the caller's promises.
+        unsafe { _mm256_set1_epi32(at.cast::<i32>().read_unaligned()) }
+    }
+
+    #[inline(always)]
+    unsafe fn widen(at: *const u8) -> Self {
+        // SAFETY: the caller's promises.
+        unsafe { _mm256_cvtepi8_epi16(_mm_loadu_si128(at.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn spread(extra: &Extra, _: usize) -> Self {
+        cast(extra.weights)
+    }
+
+    /// The tile leaves no registers for the shuffles.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn deal(x: *const u8, shuffles: *const u8) -> [Self; 2] {
+        let (first, second);
+        // SAFETY: the caller's promises.
+        unsafe {
+            asm!(
+                "vpshufb {first}, {x}, [{shuffles}]",
+                "vpshufb {x}, {x}, [{shuffles} + 32]",
+                x = inout(ymm_reg) _mm256_broadcastsi128_si256(_mm_loadu_si128(x.cast())) => second,
+                first = out(ymm_reg) first, shuffles = in(reg) shuffles,
+                options(readonly, nostack, preserves_flags),
+            );
+        }
+        [first, second]
+    }
+
+    #[inline(always)]
+    unsafe fn add_fours_to_row<const V: usize>(
+        sums: &mut [Self; V],
+        x: [Self; 2],
+        [first, second]: [[Self; V]; 2],
+        step: *const u8,
+    ) {
+        // SAFETY: the caller's promises.
+        unsafe {
+            match &mut sums[..] {
+                [left, right] => {
+                    [*left, *right] = add_fours_twice([*left, *right], x, [first[0], second[0], first[V - 1]], step)
+                }
+                _ => sums[0] = sums[0].add_fours(x, [first[0], second[0]]),
+            }
+        }
+    }
+}
+
+impl Vector for __m512i {
+    const LANES: usize = 16;
+    const SHUFFLED_RATES: [f32; 2] = [127.0, 105.0];
+
+    multiplies!("avx512f,avx512bw", zmm_reg, _mm512_set1_epi16(1));
+
+    #[inline(always)]
+    unsafe fn broadcast(at: *const u8) -> Self {
+        // SAFETY: the caller's promises.
+        unsafe { _mm512_set1_epi32(at.cast::<i32>().read_unaligned()) }
+    }
+
+    #[inline(always)]
+    unsafe fn widen(at: *const u8) -> Self {
+        // SAFETY: the caller's promises.
+        unsafe { _mm512_cvtepi8_epi16(_mm256_loadu_si256(at.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn spread(extra: &Extra, eighth: usize) -> Self {
+        // SAFETY: the caller vouches for the instruction set.
+        unsafe { _mm512_maskz_broadcast_i32x8(0xff << (8 * eighth), cast(extra.weights)) }
+    }
+
+    #[inline(always)]
+    unsafe fn deal(x: *const u8, shuffles: *const u8) -> [Self; 2] {
+        // SAFETY: the caller's promises.
+        unsafe {
+            let (x, [first, second]) = (_mm512_broadcast_i32x4(_mm_loadu_si128(x.cast())), vectors(shuffles, 0));
+            [_mm512_shuffle_epi8(x, first), _mm512_shuffle_epi8(x, second)]
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn vectors<T: Vector, const V: usize>(at: *const u8, first: usize) -> [T; V] {
+    // SAFETY: the caller vouches for the vectors.
+    unsafe { at.cast::<T>().add(first).cast::<[T; V]>().read_unaligned() }
+}
+
+/// `vpmaddwd`: exact for any operands. With `WIDEN`, the weights are stored as bytes.
+struct Words<T, const WIDEN: bool>(PhantomData<T>);
+
+impl<T: Vector, const WIDEN: bool> Dot for Words<T, WIDEN> {
+    type Sums = T;
+    const LANES: usize = T::LANES;
+    const X_BYTES: usize = 8;
+    const WEIGHT_BYTES: usize = T::LANES * if WIDEN { 4 } else { 8 };
+
+    #[inline(always)]
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[T; V]; R], x: [*const u8; R], w: *const u8) {
+        // SAFETY: a step has two groups of weights, and four words in each row.
+        unsafe {
+            for half in 0..2 {
+                let mut weights = [T::zeroed(); V];
+                for (vector, weights) in weights.iter_mut().enumerate() {
+                    *weights = match WIDEN {
+                        true => T::widen(w.add(2 * T::LANES * (half * V + vector))),
+                        false => vectors::<T, 1>(w, half * V + vector)[0],
+                    };
+                }
+                for (sums, x) in sums.iter_mut().zip(x) {
+                    let x = T::broadcast(x.add(4 * half));
+                    for (sum, weights) in sums.iter_mut().zip(weights) {
+                        *sum = sum.add_words(x, weights);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Winograd's inner product: `x₀w₀ + x₂w₂ = (x₀ + w₂)(x₂ + w₀) − x₀x₂ − w₀w₂`.
+///
+/// It takes as many instructions as [`Words`], but half as many are multiplies, which only some ports can do.
+struct Crossed;
+
+impl Dot for Crossed {
+    type Sums = __m256i;
+    const LANES: usize = 8;
+    const X_BYTES: usize = 8;
+    const WEIGHT_BYTES: usize = 64;
+
+    #[inline(always)]
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[__m256i; V]; R], x: [*const u8; R], w: *const u8) {
+        // SAFETY: a step has two groups of weights, and four words in each row.
+        unsafe {
+            let (first, second) = (vectors::<_, V>(w, 0), vectors::<_, V>(w, V));
+            for (sums, x) in sums.iter_mut().zip(x) {
+                let x = [__m256i::broadcast(x), __m256i::broadcast(x.add(4))];
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    *sum = add_crossed(*sum, x[0], x[1], first[vector], second[vector]);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish<const R: usize, const V: usize>(sums: &mut [[__m256i; V]; R], job: &Job<'_>, row: usize) {
+        // SAFETY: the job has a term for each row.
+        unsafe {
+            for (index, sums) in sums.iter_mut().enumerate() {
+                let term = _mm256_set1_epi32(*job.row_terms.get_unchecked(row + index));
+                for sum in sums {
+                    *sum = _mm256_sub_epi32(*sum, term);
+                }
+            }
+        }
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn add_crossed(mut sum: __m256i, x0: __m256i, x1: __m256i, w0: __m256i, w1: __m256i) -> __m256i {
+    // SAFETY: AVX2 instructions on registers alone.
+    unsafe {
+        asm!(
+            "vpaddw {t}, {x0}, {w1}",
+            "vpaddw {u}, {x1}, {w0}",
+            "vpmaddwd {t}, {t}, {u}",
+            "vpaddd {sum}, {sum}, {t}",
+            sum = inout(ymm_reg) sum, x0 = in(ymm_reg) x0, x1 = in(ymm_reg) x1, w0 = in(ymm_reg) w0,
+            w1 = in(ymm_reg) w1, t = out(ymm_reg) _, u = out(ymm_reg) _,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+/// `Σ x₀x₂ + x₁x₃` over each row's runs of four, for rows in fours. Rows are read to a multiple of 16 words.
+#[target_feature(enable = "avx2")]
+fn row_terms(x: &[i16], stride: usize, depth: usize, terms: &mut [i32]) {
+    let last = (depth - 1) / 16 * 16;
+    assert!(terms.len().is_multiple_of(4) && terms.len().saturating_sub(1) * stride + last + 16 <= x.len());
+    let in_row =
+        _mm256_cmpgt_epi32(_mm256_set1_epi32((depth - last) as i32), _mm256_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14));
+    let products = |words| _mm256_madd_epi16(words, _mm256_srli_epi64::<32>(words));
+    for (four, terms) in terms.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+        // SAFETY: the assertion covers every row up to `last + 16`.
+        let load = |row: usize, at: usize| unsafe {
+            _mm256_loadu_si256(x.as_ptr().add((4 * four + row) * stride + at).cast())
+        };
+        let mut sums = [_mm256_setzero_si256(); 4];
+        for (row, sum) in sums.iter_mut().enumerate() {
+            *sum = products(_mm256_and_si256(load(row, last), in_row));
+        }
+        for at in (0..last).step_by(16) {
+            for (row, sum) in sums.iter_mut().enumerate() {
+                *sum = _mm256_add_epi32(*sum, products(load(row, at)));
+            }
+        }
+        // The odd lanes are zero, so two rows fit in one register.
+        let low = _mm256_or_si256(sums[0], _mm256_slli_epi64::<32>(sums[1]));
+        let high = _mm256_or_si256(sums[2], _mm256_slli_epi64::<32>(sums[3]));
+        let all = _mm256_add_epi32(_mm256_unpacklo_epi64(low, high), _mm256_unpackhi_epi64(low, high));
+        *terms = bytemuck::cast(_mm_add_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256::<1>(all)));
+    }
+}
+
+/// `vpmaddubsw`, widened each time: exact under [`Limit::Pairs`].
+struct Pairs<T>(PhantomData<T>);
+
+impl<T: Vector> Dot for Pairs<T> {
+    type Sums = T;
+    const LANES: usize = T::LANES;
+    const X_BYTES: usize = 4;
+    const WEIGHT_BYTES: usize = 4 * T::LANES;
+
+    #[inline(always)]
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[T; V]; R], x: [*const u8; R], w: *const u8) {
+        // SAFETY: a step has one group of weights, and four bytes in each row.
+        unsafe {
+            let weights = vectors::<T, V>(w, 0);
+            for (sums, x) in sums.iter_mut().zip(x) {
+                let x = T::broadcast(x);
+                for (sum, weights) in sums.iter_mut().zip(weights) {
+                    *sum = sum.add_pairs(x, weights);
+                }
+            }
+        }
+    }
+
+    /// Adds the sparse remainder.
+    #[inline(always)]
+    unsafe fn finish<const R: usize, const V: usize>(sums: &mut [[T; V]; R], job: &Job<'_>, row: usize) {
+        for vector in 0..V {
+            for eighth in 0..T::LANES / 8 {
+                for extra in job.extras[vector * T::LANES / 8 + eighth] {
+                    for (index, sums) in sums.iter_mut().enumerate() {
+                        // SAFETY: an extra lies within the depth of its panel.
+                        unsafe {
+                            let x = T::broadcast(job.x.add((row + index) * job.x_stride + extra.at as usize));
+                            sums[vector] = sums[vector].add_pairs(x, T::spread(extra, eighth));
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Two `vpmaddubsw` added in 16 bits, then widened: exact under [`Limit::Fours`].
+struct Fours<T>(PhantomData<T>);
+
+impl<T: Vector> Dot for Fours<T> {
+    type Sums = T;
+    const LANES: usize = T::LANES;
+    const X_BYTES: usize = 8;
+    const WEIGHT_BYTES: usize = 8 * T::LANES;
+
+    #[inline(always)]
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[T; V]; R], x: [*const u8; R], w: *const u8) {
+        // SAFETY: a step has two groups of weights, and eight bytes in each row.
+        unsafe {
+            let weights = [vectors::<T, V>(w, 0), vectors::<T, V>(w, V)];
+            for (sums, x) in sums.iter_mut().zip(x) {
+                T::add_fours_to_row(sums, [T::broadcast(x), T::broadcast(x.add(4))], weights, w);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish<const R: usize, const V: usize>(sums: &mut [[T; V]; R], job: &Job<'_>, row: usize) {
+        // SAFETY: the remainder has the same form under both limits.
+        unsafe { Pairs::<T>::finish(sums, job, row) }
+    }
+}
+
+/// [`Vector::add_fours`] for two vectors. The tile leaves no register for the last of their weights, so it is read from `step`.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn add_fours_twice(
+    [mut left, mut right]: [__m256i; 2],
+    x: [__m256i; 2],
+    w: [__m256i; 3],
+    step: *const u8,
+) -> [__m256i; 2] {
+    // SAFETY: the caller vouches for four vectors at `step`.
+    unsafe {
+        asm!(
+            "vpmaddubsw {t}, {x0}, {w0}",
+            "vpmaddubsw {u}, {x1}, {w1}",
+            "vpmaddubsw {x0}, {x0}, {w2}",
+            "vpmaddubsw {x1}, {x1}, [{step} + 96]",
+            "vpaddw {t}, {t}, {u}",
+            "vpaddw {x0}, {x0}, {x1}",
+            "vpmaddwd {t}, {t}, {ones}",
+            "vpmaddwd {x0}, {x0}, {ones}",
+            "vpaddd {left}, {left}, {t}",
+            "vpaddd {right}, {right}, {x0}",
+            left = inout(ymm_reg) left, right = inout(ymm_reg) right,
+            x0 = inout(ymm_reg) x[0] => _, x1 = inout(ymm_reg) x[1] => _, t = out(ymm_reg) _, u = out(ymm_reg) _,
+            w0 = in(ymm_reg) w[0], w1 = in(ymm_reg) w[1], w2 = in(ymm_reg) w[2], step = in(reg) step,
+            ones = in(ymm_reg) _mm256_set1_epi16(1),
+            options(readonly, nostack, preserves_flags),
+        );
+    }
+    [left, right]
+}
+
+/// [`Fours`] or [`Pairs`] on inputs that each lane picks for itself, so that nearly all weights meet the limit.
+struct Shuffled<T, const FOURS: bool>(PhantomData<T>);
+
+impl<T: Vector, const FOURS: bool> Dot for Shuffled<T, FOURS> {
+    type Sums = T;
+    const LANES: usize = T::LANES;
+    const X_BYTES: usize = 16;
+    const WEIGHT_BYTES: usize = 8 * T::LANES;
+    const SHARED_BYTES: usize = SHUFFLE_BYTES * T::LANES / 8;
+
+    #[inline(always)]
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[T; V]; R], x: [*const u8; R], w: *const u8) {
+        // SAFETY: a step has two shuffles and two groups of weights, and 16 bytes in each row.
+        unsafe {
+            let (shuffles, w) = (w, w.add(Self::SHARED_BYTES));
+            let weights = [vectors::<T, V>(w, 0), vectors::<T, V>(w, V)];
+            for (sums, x) in sums.iter_mut().zip(x) {
+                let x = T::deal(x, shuffles);
+                if FOURS {
+                    T::add_fours_to_row(sums, x, weights, w);
+                    continue;
+                }
+                for (x, weights) in x.into_iter().zip(weights) {
+                    for (sum, weights) in sums.iter_mut().zip(weights) {
+                        *sum = sum.add_pairs(x, weights);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish<const R: usize, const V: usize>(sums: &mut [[T; V]; R], job: &Job<'_>, row: usize) {
+        // SAFETY: the remainder has the same form.
+        unsafe { Pairs::<T>::finish(sums, job, row) }
+    }
+}

@@ -1,0 +1,231 @@
+//! The common store, from sums to bytes. It clamps after narrowing, where one instruction does four vectors of results.
+
+use super::Runs;
+use super::requantize::{Residual, Scaled};
+use crate::simd::{Floats, Simd, dispatch};
+use crate::{Encoder, Scaling, Storage};
+
+/// The codes of a result that fits a byte.
+#[derive(Clone, Copy)]
+pub(super) struct ByteRange {
+    least: u8,
+    /// The zero point and the greatest code, counted from the least.
+    zero: i16,
+    span: u8,
+}
+
+impl ByteRange {
+    /// `None` unless the result is bytes, and no float that is converted can overflow an `i32`.
+    pub(super) fn new(
+        multipliers: &[f32],
+        result: &Encoder,
+        residual: Option<&Residual>,
+        leak: Option<f32>,
+    ) -> Option<Self> {
+        let gain = match (result.scaling, leak) {
+            (Scaling::Times(1.0), None) => 1.0,
+            (Scaling::Over(step), Some(slope)) if slope.abs() <= 1.0 => 2.0 / step,
+            _ => return None,
+        };
+        let converts = match residual {
+            None => multipliers.iter().all(|multiplier| (multiplier * gain).abs() < 1.0),
+            Some(Residual { multiplier, other, .. }) => {
+                let moderate = [multiplier, &other.scale].iter().all(|factor| factor.abs() < 1024.0);
+                moderate && other.storage.size() == 1 && multipliers.iter().all(|multiplier| multiplier.is_finite())
+            }
+        };
+        let [low, high] = result.clamp.map(|bound| bound.round_ties_even() as i32);
+        if !(converts && result.storage.size() == 1) {
+            return None;
+        }
+        let span = u8::try_from(high.checked_sub(low)?).ok()?;
+        Some(Self { least: low.wrapping_add(result.zero) as u8, zero: i16::try_from(low.checked_neg()?).ok()?, span })
+    }
+
+    #[inline(always)]
+    pub(super) fn write(self, scaled: &Scaled, runs: Runs<'_, i32>, other: &[u8]) {
+        macro_rules! with {
+            ($finish:expr) => {{
+                let finish = $finish;
+                dispatch!(scaled.isa, write::<_>(self, &scaled.multipliers, runs, finish, other))
+            }};
+        }
+        match (&scaled.residual, scaled.leak, scaled.result.scaling) {
+            (_, Some(slope), Scaling::Over(step)) => with!(Leaky { slope, step }),
+            (Some(residual), ..) => with!(Added::new(residual)),
+            _ if self.zero == 0 && self.span == u8::MAX => with!(Alone::<true>),
+            _ => with!(Alone::<false>),
+        }
+    }
+}
+
+/// What happens between scaling and rounding.
+trait Finish: Copy {
+    const ADDS: bool = false;
+    /// Results run from 0 to 255 steps, as after a relu, so narrowing clamps them by itself.
+    const NARROWING_CLAMPS: bool = false;
+
+    /// `other` has the residual's bytes, if this adds.
+    fn apply<S: Simd>(self, simd: S, scaled: S::F, other: S::I) -> S::F;
+}
+
+#[derive(Clone, Copy)]
+struct Alone<const NARROWING_CLAMPS: bool>;
+
+impl<const NARROWING_CLAMPS: bool> Finish for Alone<NARROWING_CLAMPS> {
+    const NARROWING_CLAMPS: bool = NARROWING_CLAMPS;
+
+    #[inline(always)]
+    fn apply<S: Simd>(self, _: S, scaled: S::F, _: S::I) -> S::F {
+        scaled
+    }
+}
+
+/// The slope is at most 1, so the greater of the two is the right one.
+#[derive(Clone, Copy)]
+struct Leaky {
+    slope: f32,
+    step: f32,
+}
+
+impl Finish for Leaky {
+    #[inline(always)]
+    fn apply<S: Simd>(self, simd: S, scaled: S::F, _: S::I) -> S::F {
+        scaled.max(scaled * simd.splat(self.slope)) / simd.splat(self.step)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Added {
+    clamp: [f32; 2],
+    multiplier: f32,
+    other_scale: f32,
+    /// Turns the residual's byte into the float 2²³ + byte, with the sign bit flipped if it is signed.
+    other_bits: i32,
+    other_zero: f32,
+}
+
+impl Added {
+    #[inline(always)]
+    fn new(&Residual { clamp, multiplier, other }: &Residual) -> Self {
+        const BASE: f32 = 8_388_608.0;
+        let flip = if other.storage == Storage::I8 { 128 } else { 0 };
+        let (other_bits, other_zero) = (BASE.to_bits() as i32 | flip, BASE + (other.zero + flip) as f32);
+        Self { clamp, multiplier, other_scale: other.scale, other_bits, other_zero }
+    }
+}
+
+impl Finish for Added {
+    const ADDS: bool = true;
+
+    #[inline(always)]
+    fn apply<S: Simd>(self, simd: S, scaled: S::F, other: S::I) -> S::F {
+        let own = scaled.clamp(simd.splat(self.clamp[0]), simd.splat(self.clamp[1]));
+        let own = if S::LANES == 8 { own.round_ties_even() } else { simd.round_small(own) };
+        let other = simd.float_of_bits(simd.xor(other, simd.splat_int(self.other_bits))) - simd.splat(self.other_zero);
+        own * simd.splat(self.multiplier) + other * simd.splat(self.other_scale)
+    }
+}
+
+/// Where the first of some runs comes from and goes to.
+struct Cursor<S, F> {
+    simd: S,
+    range: ByteRange,
+    finish: F,
+    count: usize,
+    /// The distances between runs, of sums and of results.
+    stride: usize,
+    width: usize,
+    sums: *const i32,
+    other: *const u8,
+    out: *mut u8,
+}
+
+impl<S: Simd, F: Finish> Cursor<S, F> {
+    /// Writes `len` results of each run, which end in the last of `N` vectors, and fill it if `WHOLE`.
+    ///
+    /// The pointers must cover them, and `multipliers` all `N` vectors.
+    #[inline(always)]
+    unsafe fn write<const N: usize, const WHOLE: bool>(&self, multipliers: *const f32, len: usize) {
+        let Self { simd, range, finish, mut sums, mut other, mut out, .. } = *self;
+        let [least, span] = [range.least, range.span].map(|byte| i32::from_ne_bytes([byte; 4]));
+        let (zero, last) = (simd.splat_int(0), len - (N - 1) * S::LANES);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let multipliers = multipliers.cast::<[S::F; N]>().read_unaligned();
+            for _ in 0..self.count {
+                let mut codes = [zero; 4];
+                for vector in 0..N {
+                    let (at, is_whole) = (vector * S::LANES, WHOLE || vector + 1 < N);
+                    let sums = if is_whole { simd.read(sums.add(at)) } else { simd.read_part(sums.add(at), last) };
+                    let other = match F::ADDS {
+                        true if is_whole => simd.read(other.add(at)),
+                        true => simd.read_part(other.add(at), last),
+                        false => zero,
+                    };
+                    codes[vector] =
+                        simd.round_to_ints(finish.apply(simd, simd.to_floats(sums) * multipliers[vector], other));
+                }
+                let bytes = match F::NARROWING_CLAMPS {
+                    true => simd.narrow_to_bytes(codes, 0),
+                    false => simd.min_bytes(simd.narrow_to_bytes(codes, range.zero), simd.splat_int(span)),
+                };
+                let bytes = simd.add_bytes(bytes, simd.splat_int(least));
+                if WHOLE {
+                    out.copy_from_nonoverlapping(bytemuck::bytes_of(&bytes).as_ptr(), N * S::LANES);
+                } else {
+                    simd.write_part(out, bytes, len);
+                }
+                (sums, other, out) =
+                    (sums.wrapping_add(self.stride), other.wrapping_add(self.width), out.wrapping_add(self.width));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, len: usize) {
+        (self.sums, self.other, self.out) =
+            (self.sums.wrapping_add(len), self.other.wrapping_add(len), self.out.wrapping_add(len));
+    }
+}
+
+#[inline(always)]
+fn write<S: Simd, F: Finish>(
+    simd: S,
+    range: ByteRange,
+    multipliers: &[f32],
+    runs: Runs<'_, i32>,
+    finish: F,
+    other: &[u8],
+) {
+    let block = 4 * S::LANES;
+    let runs = if runs.len.is_multiple_of(block) { runs } else { runs.joined() };
+    let Runs { count, len, mut column, at, width, sums, stride, out, element_size, .. } = runs;
+    assert!(element_size == 1 && multipliers.len() >= width + 2 * block);
+    assert!(!F::ADDS || at + (count - 1) * width + len <= other.len());
+    let other = other.as_ptr().wrapping_add(at);
+    let mut cursor = Cursor { simd, range, finish, count, stride, width, sums: sums.as_ptr(), other, out };
+    let (advance, mut left) = (if width > block { block } else { usize::from(block as u8 % width as u8) }, len);
+    // SAFETY: each step stays within the runs, and within two blocks of multipliers of a column.
+    unsafe {
+        // Down the runs first, so that the multipliers stay in registers.
+        while left >= block {
+            cursor.write::<4, true>(multipliers.as_ptr().add(column), block);
+            cursor.advance(block);
+            (left, column) = (left - block, column + advance);
+            column -= if column >= width { width } else { 0 };
+        }
+        if left >= block / 2 {
+            cursor.write::<2, true>(multipliers.as_ptr().add(column), block / 2);
+            cursor.advance(block / 2);
+            (left, column) = (left - block / 2, column + block / 2);
+        }
+        let multipliers = multipliers.as_ptr().add(column);
+        match left {
+            0 => {}
+            _ if left == S::LANES => cursor.write::<1, true>(multipliers, left),
+            _ if left < S::LANES => cursor.write::<1, false>(multipliers, left),
+            _ => cursor.write::<2, false>(multipliers, left),
+        }
+    }
+}
