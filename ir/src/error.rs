@@ -83,6 +83,14 @@ impl Error {
     pub fn cause(&self) -> &OpError {
         &self.cause
     }
+
+    /// This fault, which lies in a body, as one of the operator that has the body.
+    pub fn in_body(self) -> OpError {
+        match *self.cause {
+            OpError::OutOfMemory { .. } => *self.cause,
+            _ => OpError::Invalid(format!("in its body, {self}")),
+        }
+    }
 }
 
 /// The three names most like `wanted`, quoted and joined, for a "did you mean" hint.

@@ -33,6 +33,7 @@ impl PartialEq for OperatorKey {
         let theirs = &*other.0;
         let shows_all_state = size_of_val(ours) == 0 || BUILT_IN.contains(&type_of(ours));
         shows_all_state
+            && ours.bodies().is_empty()
             && type_of(ours) == type_of(theirs)
             && ours.name() == theirs.name()
             && ours.attrs() == theirs.attrs()

@@ -12,7 +12,7 @@ use crate::{
 
 /// Runs `graph` on one tensor for each input, and returns its outputs.
 pub fn interpret(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>, Error> {
-    interpret_with(graph, inputs, |_, _| {})
+    interpret_with(&*graph.nested()?, inputs, |_, _| {})
 }
 
 /// Like [`interpret`], and shows each node's results to `observe` as they are computed.

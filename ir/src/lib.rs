@@ -18,6 +18,8 @@ mod builder;
 pub mod diagnostic;
 mod error;
 pub mod fixed_point;
+#[doc(hidden)]
+pub mod flat;
 mod graph;
 mod identity;
 mod interpret;
@@ -38,7 +40,7 @@ pub use graph::{Binding, Graph, NewNode, Node, NodeId, Operands, Output, Use, Va
 pub use interpret::{evaluate_node, interpret, interpret_with};
 pub use operator::{
     Attr, AttrValue, Attributes, Attrs, Backward, Call, Entry, Gradients, OnnxName, OperandRole, Operator, Registry,
-    Role, Signature, Tensors, Types,
+    Role, RunBody, Signature, Tensors, Types,
 };
 pub use tensor::{Element, Tensor};
 pub use types::{DType, Dim, ElemType, Granularity, Grid, Shape, Storage, TensorType, broadcast_shapes};

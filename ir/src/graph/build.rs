@@ -1,5 +1,7 @@
 //! The graph builder. Every node is type-checked as it is added.
 
+use std::sync::Arc;
+
 use super::links::Links;
 use super::{Graph, NewNode, Node, NodeId, Output, Value};
 use crate::limits::MAX_NODES;
@@ -44,6 +46,7 @@ impl Graph {
         if self.node_count() >= MAX_NODES {
             return Err(OpError::Unsupported(format!("a graph of more than {MAX_NODES} nodes")).at(&name));
         }
+        let op = with_rounding(op, self.rounding);
         let (types, fact) = self.analyse(&*op, &operands, &declared).map_err(|cause| cause.at(&name))?;
         Ok(self.attach(Node { name, op, operands, types, result_names, fact, links: Links::default() }))
     }
@@ -54,9 +57,12 @@ impl Graph {
         self.outputs.push(Output { name: name.to_owned(), value });
     }
 
-    /// Sets how integer operators rescale.
+    /// Sets how integer operators rescale, in bodies too.
     pub fn set_rounding(&mut self, rounding: Rounding) {
         self.rounding = rounding;
+        for node in self.nodes.node_weights_mut() {
+            node.op = with_rounding(node.op.clone(), rounding);
+        }
     }
 
     /// The notes that travel with the model, for changing.
@@ -77,4 +83,14 @@ impl Graph {
     pub fn clear_annotations(&mut self) {
         self.annotations = Default::default();
     }
+}
+
+/// `op`, with bodies that rescale as the graph around them does.
+fn with_rounding(op: Arc<dyn Operator>, rounding: Rounding) -> Arc<dyn Operator> {
+    if op.bodies().iter().all(|body| body.rounding == rounding) {
+        return op;
+    }
+    let mut bodies = op.bodies().to_vec();
+    bodies.iter_mut().for_each(|body| body.set_rounding(rounding));
+    op.with_bodies(bodies).unwrap_or(op)
 }

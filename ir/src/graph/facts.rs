@@ -46,6 +46,10 @@ impl Signature<'_> {
         if !is_small(result) || result.elem.is_quantized() || self.operands.is_empty() || op.role() == Role::Converts {
             return None;
         }
+        // A loop may run for long, whatever the size of its operands.
+        if !op.bodies().is_empty() {
+            return None;
+        }
         let present = || (0..self.operand_count()).filter(|&index| self.optional(index).is_some());
         if present().all(|index| self.known(index).is_some() && self.optional(index).is_some_and(is_small)) {
             let operands: Vec<_> = (0..self.operand_count()).map(|index| self.known(index)).collect();

@@ -17,7 +17,7 @@ use indexmap::IndexMap;
 pub use node::{NewNode, Node, NodeId, Operands, Value, Values};
 use petgraph::stable_graph::StableDiGraph;
 pub use rebuild::Binding;
-pub(crate) use verify::check_stated_types;
+pub(crate) use verify::{check_stated_types, too_deep};
 
 use crate::operator::Fact;
 use crate::ops::Constant;
@@ -79,6 +79,27 @@ impl Graph {
     /// The number of nodes, with inputs and constants.
     pub fn node_count(&self) -> usize {
         self.nodes.node_count() - self.garbage.nodes
+    }
+
+    /// Every node, in no particular order.
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.ids().map(|id| &self[id])
+    }
+
+    /// Whether some node has [bodies](Operator::bodies).
+    pub fn has_bodies(&self) -> bool {
+        self.nodes().any(|node| !node.op().bodies().is_empty())
+    }
+
+    /// This graph, and then the bodies of its live nodes, with theirs.
+    pub fn with_all_bodies(&self) -> Vec<&Graph> {
+        let mut graphs = vec![self];
+        let mut visited = 0;
+        while let Some(&graph) = graphs.get(visited) {
+            visited += 1;
+            graphs.extend(graph.live_order().into_iter().flat_map(|id| graph[id].op().bodies()));
+        }
+        graphs
     }
 
     /// Whether `id` is a node. The id of a removed node may be given out again.

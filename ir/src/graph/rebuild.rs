@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Graph, NodeId, Operands, Values};
+use super::{Graph, NodeId, Operands, Value, Values};
 use crate::ops::Input;
 use crate::{Error, OpError, Tensor, TensorType};
 
@@ -58,20 +58,47 @@ impl Graph {
         Ok(new)
     }
 
-    /// The graph with each input bound as `bindings` says, in order, and every shape inferred again.
+    /// Copies the nodes of `body` into this graph, with `inputs` in place of its own, and returns its outputs.
+    pub fn splice(&mut self, body: &Graph, inputs: &[Value]) -> Result<Values, Error> {
+        self.splice_with(body, inputs, |new, id, operands| new.copy_node(body, id, operands))
+    }
+
+    /// Like [`splice`](Self::splice), where `map` adds each node, as it does for [`rebuilt`](Self::rebuilt).
+    pub(crate) fn splice_with(
+        &mut self,
+        body: &Graph,
+        inputs: &[Value],
+        mut map: impl FnMut(&mut Graph, NodeId, Operands) -> Result<Values, Error>,
+    ) -> Result<Values, Error> {
+        if inputs.len() != body.inputs.len() {
+            return Err(OpError::mismatch("the number of inputs", body.inputs.len(), inputs.len()).at("inputs"));
+        }
+        let mut mapped: HashMap<Value, Value> = body.inputs.iter().copied().zip(inputs.iter().copied()).collect();
+        for id in body.live_order().into_iter().skip(inputs.len()) {
+            let operands = body[id].operands.iter().map(|slot| slot.map(|value| mapped[&value])).collect();
+            mapped.extend(body.results(id).into_iter().zip(map(self, id, operands)?));
+        }
+        Ok(body.outputs.iter().map(|output| mapped[&output.value]).collect())
+    }
+
+    /// The graph with each input bound as `bindings` says, in order, and every shape inferred again, in bodies too.
+    ///
+    /// An `if` whose condition is then known becomes the body that it picks.
     pub fn specialised(&self, bindings: &[Binding]) -> Result<Self, Error> {
+        let nested = self.nested()?;
         let mut bindings = bindings.iter();
-        self.rebuilt(|new, id, operands| {
-            let (name, declared) = (self.value_name(id.value()), self[id].ty());
-            let (ty, value) = match self[id].is::<Input>().then(|| bindings.next()).flatten() {
+        let flat = nested.flattened_with(|new, id| {
+            let (name, declared) = (nested.value_name(id.value()), nested[id].ty());
+            let (ty, value) = match bindings.next() {
                 Some(Binding::Shape(shape)) => (declared.with_shape(shape), None),
                 Some(Binding::Value(tensor)) => (tensor.ty(), Some(tensor)),
-                _ => return new.copy_node(self, id, operands),
+                _ => return Ok(None),
             };
             check_input(name, declared, &ty)?;
             let input = new.add_input(name, ty)?;
-            Ok(Values::from_elem(value.map_or(input, |tensor| new.add_constant(name, tensor.clone())), 1))
-        })
+            Ok(Some(value.map_or(input, |tensor| new.add_constant(name, tensor.clone()))))
+        })?;
+        if flat.is_flat() && !self.is_flat() { Ok(flat.nested()?.into_owned()) } else { Ok(flat) }
     }
 
     /// Checks that there is one tensor for each input, of a type that fits it.

@@ -2,11 +2,13 @@
 //!
 //! - no cycle, and no operand that refers to a missing result;
 //! - on every node, result types that its operator's type rule gives for its operands;
-//! - inputs with different names, outputs with different names, and no input node outside the list of inputs.
+//! - inputs with different names, outputs with different names, and no input node outside the list of inputs;
+//! - bodies that are well formed themselves, and nest no deeper than the limit.
 
 use std::collections::HashSet;
 
 use super::{Graph, NodeId};
+use crate::limits::MAX_BODY_DEPTH;
 use crate::ops::Input;
 use crate::{Error, OpError, Signature, ensure};
 
@@ -18,6 +20,11 @@ impl Graph {
 
     /// Every way in which the graph is not well formed.
     pub fn faults(&self) -> Vec<Error> {
+        self.faults_at(0)
+    }
+
+    /// The faults of a graph that lies inside `depth` others.
+    fn faults_at(&self, depth: usize) -> Vec<Error> {
         let mut faults = Vec::new();
         let mut defined = HashSet::with_capacity(self.node_count());
         for id in self.order() {
@@ -28,6 +35,13 @@ impl Graph {
                 self.verify_node(id, &defined)
             };
             faults.extend(result.err().map(|cause| cause.at(self[id].name())));
+            for body in self[id].op().bodies() {
+                if depth == MAX_BODY_DEPTH {
+                    faults.push(too_deep().at(self[id].name()));
+                } else {
+                    faults.extend(body.faults_at(depth + 1));
+                }
+            }
             defined.insert(id);
         }
         let input_names: Vec<_> = self.inputs.iter().map(|&input| self.value_name(input)).collect();
@@ -64,4 +78,8 @@ pub(crate) fn check_stated_types(stated: &[crate::TensorType], inferred: &[crate
         }
     }
     Ok(())
+}
+
+pub(crate) fn too_deep() -> OpError {
+    OpError::Invalid(format!("its bodies nest deeper than the limit of {MAX_BODY_DEPTH}"))
 }

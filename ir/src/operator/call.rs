@@ -46,6 +46,13 @@ impl<'a> Call<'a> {
         self.rounding
     }
 
+    /// The reference evaluation of an operator that has bodies: it [drives](Operator::drive) the interpreter.
+    pub fn interpret_bodies(&self, op: &dyn Operator) -> Result<Tensors, OpError> {
+        op.drive(self.operands, &mut |index, inputs| {
+            crate::interpret_with(&op.bodies()[index], inputs, |_, _| {}).map_err(crate::Error::in_body)
+        })
+    }
+
     /// About the most memory that `op`'s reference evaluation takes, beside its operands.
     pub(crate) fn working_bytes(&self, op: &dyn Operator) -> usize {
         /// Arithmetic is done on copies in `f64` or `i64`, and values are moved by offsets of the same size.
@@ -54,7 +61,7 @@ impl<'a> Call<'a> {
         let stored = self.elem().dtype().size();
         let is_data = |(slot, x): &(usize, &Tensor)| op.operand_role(*slot, &x.ty()) != OperandRole::Index;
         let read = match op.role() {
-            _ if op.downcast::<Reshape>().is_some() => return 0,
+            _ if op.downcast::<Reshape>().is_some() || !op.bodies().is_empty() => return 0,
             Role::Converts => return written.saturating_mul(size_of::<f32>() + stored),
             Role::MovesValues | Role::JoinsValues => 0,
             _ if op.is_elementwise() => written * self.operands.len(),

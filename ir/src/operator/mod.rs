@@ -26,6 +26,9 @@ pub type Types = Vec<TensorType>;
 /// The values of a node's results.
 pub type Tensors = Vec<Tensor>;
 
+/// Runs the body at a position on one tensor for each of its inputs, and returns its outputs.
+pub type RunBody<'a> = dyn FnMut(usize, &[Tensor]) -> Result<Tensors, OpError> + 'a;
+
 /// How the quantization passes treat an operator.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -118,6 +121,23 @@ pub trait Operator: Attributes + Any + Debug + Send + Sync {
     /// Returns `None` if there is no such form. The caller replaces the node's results with the returned values.
     fn expand(&self, _graph: &mut Graph, _node: NodeId) -> Result<Option<Values>, Error> {
         Ok(None)
+    }
+
+    /// The graphs that this operator runs, such as the two branches of an `if`. They read only their own inputs.
+    fn bodies(&self) -> &[Graph] {
+        &[]
+    }
+
+    /// This operator with other [bodies](Self::bodies), if it is one that has any.
+    fn with_bodies(&self, _bodies: Vec<Graph>) -> Option<Arc<dyn Operator>> {
+        None
+    }
+
+    /// The results of an operator that has [bodies](Self::bodies), for operands that suit its type rule.
+    ///
+    /// `run` runs a body, so a back end can compile those and leave the decisions to this.
+    fn drive(&self, _operands: &[Option<&Tensor>], _run: &mut RunBody<'_>) -> Result<Tensors, OpError> {
+        Err(OpError::Invalid(format!("`{}` has no bodies to run", self.name())))
     }
 
     /// The node of a custom domain that this operator is read from and written as, in ONNX files.

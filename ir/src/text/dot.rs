@@ -15,7 +15,11 @@ fn label(lines: &[&str]) -> String {
 }
 
 /// The graph in Graphviz's DOT language. Edges show types, and nodes with quantized results are filled.
+///
+/// The nodes of bodies are drawn with the others, between markers.
 pub fn dot(graph: &Graph) -> String {
+    let flat = graph.flattened();
+    let graph = flat.as_deref().unwrap_or(graph);
     let order = graph.order();
     let numbers: HashMap<_, _> = order.iter().copied().zip(0..).collect();
     let edge = |value: crate::Value, to: &str| {

@@ -24,5 +24,13 @@ pub use parse::{parse, parse_split};
 pub(crate) use print::Name;
 pub use print::{Split, split};
 
-/// The version that this release writes, and the newest that it reads.
-pub const VERSION: u32 = 1;
+/// The newest version that this release reads and writes.
+pub const VERSION: u32 = BODIES_VERSION;
+
+/// The version that brought bodies. A graph without any is written as version 1, which every release reads.
+const BODIES_VERSION: u32 = 2;
+
+/// The version that `graph` is written in.
+pub fn version_for(graph: &crate::Graph) -> u32 {
+    if graph.has_bodies() { BODIES_VERSION } else { 1 }
+}

@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 use std::str::FromStr;
+use std::sync::Arc;
 
-use super::VERSION;
 use super::lex::{Cursor, ParseError, Parsed};
 use super::values::ValueParser;
-use crate::graph::check_stated_types;
+use super::{BODIES_VERSION, VERSION};
+use crate::graph::{check_stated_types, too_deep};
+use crate::limits::MAX_BODY_DEPTH;
 use crate::settings::Settings;
-use crate::{AttrValue, Graph, NewNode, NodeId, Registry, Rounding, Tensor, TensorType, Value, nearest_names};
+use crate::{AttrValue, Graph, NewNode, NodeId, Operator, Registry, Rounding, Tensor, TensorType, Value, nearest_names};
 
 /// Parses a graph whose constants all stand inline, with the operators in `registry`.
 pub fn parse(text: &str, registry: &Registry) -> Result<Graph, ParseError> {
@@ -24,7 +26,8 @@ pub fn parse_split(
     mut load: impl FnMut(&str, usize, &TensorType) -> Result<Tensor, String>,
 ) -> Result<Graph, ParseError> {
     let values = ValueParser { load: &mut load, file: String::new() };
-    Parser { at: Cursor::new(text), registry, values, graph: Graph::new(), defined: HashMap::new() }.graph()
+    let at = Cursor::new(text);
+    Parser { at, registry, values, version: 1, depth: 0, graph: Graph::new(), defined: HashMap::new() }.graph()
 }
 
 impl FromStr for Graph {
@@ -39,7 +42,11 @@ struct Parser<'a, 'b> {
     at: Cursor<'a>,
     registry: &'a Registry,
     values: ValueParser<'a, 'b>,
+    version: u32,
+    /// How many bodies lie around `graph`.
+    depth: usize,
     graph: Graph,
+    /// The names in the present scope. A body sees none from around it.
     defined: HashMap<String, Value>,
 }
 
@@ -47,13 +54,14 @@ impl Parser<'_, '_> {
     fn graph(mut self) -> Parsed<Graph> {
         let start = self.at;
         if !self.at.eat_word("qir") {
-            return Err(start.error(format!("a .qir file starts with its format version, such as `qir {VERSION}`")));
+            return Err(start.error("a .qir file starts with its format version, such as `qir 1`"));
         }
         let version: u32 = self.at.number("a format version")?;
         if !(1..=VERSION).contains(&version) {
             return Err(start
                 .error(format!("this is format version {version}, but this qcc reads up to {VERSION}; upgrade qcc")));
         }
+        self.version = version;
         while self.at.peek().is_some() {
             self.statement()?;
         }
@@ -64,6 +72,27 @@ impl Parser<'_, '_> {
         Ok(self.graph)
     }
 
+    /// The statements in braces after the word `body`, which stands at `start`.
+    fn body(&mut self, start: Cursor<'_>) -> Parsed<Graph> {
+        if self.version < BODIES_VERSION {
+            return Err(start.error(format!("bodies need the first line to be `qir {BODIES_VERSION}`")));
+        }
+        if self.depth == MAX_BODY_DEPTH {
+            return Err(start.error(too_deep()));
+        }
+        self.at.expect('{')?;
+        let outer = std::mem::take(&mut self.graph);
+        let outer_names = std::mem::take(&mut self.defined);
+        self.graph.set_rounding(outer.rounding());
+        self.depth += 1;
+        while !self.at.eat('}') {
+            self.statement()?;
+        }
+        self.depth -= 1;
+        self.defined = outer_names;
+        Ok(std::mem::replace(&mut self.graph, outer))
+    }
+
     fn statement(&mut self) -> Parsed<()> {
         let start = self.at;
         if self.at.peek() == Some('%') {
@@ -71,6 +100,7 @@ impl Parser<'_, '_> {
         }
         match self.at.word("a statement")? {
             "constants" => self.values.file = self.at.name()?,
+            "rounding" if self.depth > 0 => return Err(start.error("a body rounds as the graph around it does")),
             "rounding" => {
                 self.graph.set_rounding(start.blame(Rounding::from_attr(&self.values.attr(&mut self.at, 0)?))?)
             }
@@ -140,11 +170,21 @@ impl Parser<'_, '_> {
             |at: &mut Cursor<'_>| if at.eat_word("_") { Ok(None) } else { reference(at, &self.defined).map(Some) };
         let operands = self.at.list(['(', ')'], operand)?;
         self.values.attrs(&mut self.at, &mut *op)?;
+        let mut op: Arc<dyn Operator> = op.into();
+        let mut bodies = Vec::new();
+        while let body_start = self.at
+            && self.at.eat_word("body")
+        {
+            bodies.push(self.body(body_start)?);
+        }
+        if !bodies.is_empty() {
+            op = op.with_bodies(bodies).ok_or_else(|| start.error("this operator takes no bodies"))?;
+        }
         let (types_start, mut stated) = (self.at, Vec::new());
         while self.at.eat(if stated.is_empty() { ':' } else { ',' }) {
             stated.push(self.values.ty(&mut self.at)?);
         }
-        let node = NewNode::shared(name, op.into(), operands).declaring(stated.iter().map(|ty| ty.elem.clone()));
+        let node = NewNode::shared(name, op, operands).declaring(stated.iter().map(|ty| ty.elem.clone()));
         let id = start.blame(self.graph.insert(node))?;
         if !stated.is_empty() {
             types_start.blame(check_stated_types(&stated, self.graph[id].types()))?;

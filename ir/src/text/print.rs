@@ -1,9 +1,10 @@
 //! Printing a graph.
 
+use std::collections::HashMap;
 use std::fmt::{self, Display, Write};
 
-use super::VERSION;
 use super::lex::is_word_char;
+use super::version_for;
 use crate::ops::{Constant, Input};
 use crate::settings::Selector;
 use crate::{Attr, Attributes, Attrs, ElemType, Granularity, Graph, Grid, Rounding, Tensor, TensorType};
@@ -26,14 +27,16 @@ impl Display for Name<'_> {
 /// A graph as text, with its large constants and long lists of scales kept apart.
 #[derive(Clone, Debug)]
 pub struct Split {
+    version: u32,
     body: String,
     tensors: Vec<Tensor>,
 }
 
 /// Prints `graph`, writing `#0`, `#1` and so on for what is too large to stand inline.
 pub fn split(graph: &Graph) -> Split {
-    let mut printer = Printer { external: Some(Vec::new()) };
-    Split { body: printer.graph(graph), tensors: printer.external.unwrap_or_default() }
+    let mut printer = Printer { external: Some(Vec::new()), ..Printer::default() };
+    printer.numbers = graph.has_bodies().then(HashMap::new);
+    Split { version: version_for(graph), body: printer.graph(graph), tensors: printer.external.unwrap_or_default() }
 }
 
 impl Split {
@@ -45,13 +48,17 @@ impl Split {
     /// The text. `file` names where the tensors are kept, and is given to the loader when the text is parsed.
     pub fn text(&self, file: Option<&str>) -> String {
         let constants = file.map(|file| format!("constants {}\n", Name(file))).unwrap_or_default();
-        format!("qir {VERSION}\n{constants}{}", self.body)
+        format!("qir {}\n{constants}{}", self.version, self.body)
     }
 }
 
 #[derive(Default)]
 struct Printer {
     external: Option<Vec<Tensor>>,
+    /// The number of each tensor in `external` by its address, so that bodies can share a weight.
+    numbers: Option<HashMap<(usize, TensorType), usize>>,
+    /// How many bodies lie around the graph that is being printed.
+    depth: usize,
 }
 
 fn joined(items: impl IntoIterator<Item = String>) -> String {
@@ -66,25 +73,31 @@ impl Printer {
     }
 
     fn write_graph(&mut self, graph: &Graph, out: &mut String) -> fmt::Result {
-        if graph.rounding() != Rounding::default() {
+        let indent = "  ".repeat(self.depth);
+        if graph.rounding() != Rounding::default() && self.depth == 0 {
             writeln!(out, "rounding {}", graph.rounding().name())?;
         }
         for (key, value) in graph.metadata() {
-            writeln!(out, "meta {} = {}", Name(key), Name(value))?;
+            writeln!(out, "{indent}meta {} = {}", Name(key), Name(value))?;
         }
         for (selector, settings) in graph.annotations().entries() {
             if let Selector::Exact(name) = selector {
-                writeln!(out, "annotate {}{}", Name(name), self.attrs(settings.attrs()))?;
+                writeln!(out, "{indent}annotate {}{}", Name(name), self.attrs(settings.attrs()))?;
             }
         }
         let names = graph.with_given_names_apart().unique_names();
         let reference = |value| format!("%{}", Name(&names[&value]));
         for id in graph.order() {
             let node = &graph[id];
-            write!(out, "{} = {}", joined(graph.results(id).into_iter().map(reference)), node.op().name())?;
+            write!(out, "{indent}{} = {}", joined(graph.results(id).into_iter().map(reference)), node.op().name())?;
             if !node.is::<Input>() && !node.is::<Constant>() {
                 let operands = joined(node.operands().iter().map(|slot| slot.map_or("_".into(), reference)));
                 write!(out, "({operands}){}", self.attrs(node.op().attrs()))?;
+            }
+            for body in node.op().bodies() {
+                self.depth += 1;
+                write!(out, " body {{\n{}{indent}}}", self.graph(body))?;
+                self.depth -= 1;
             }
             write!(out, " : {}", joined(node.types().iter().map(|ty| self.ty(ty))))?;
             if let Some(constant) = node.op_as::<Constant>() {
@@ -98,7 +111,7 @@ impl Printer {
         graph
             .outputs()
             .iter()
-            .try_for_each(|output| writeln!(out, "output {} = {}", Name(&output.name), reference(output.value)))
+            .try_for_each(|output| writeln!(out, "{indent}output {} = {}", Name(&output.name), reference(output.value)))
     }
 
     fn attrs(&mut self, attrs: Attrs) -> String {
@@ -147,8 +160,14 @@ impl Printer {
     fn tensor(&mut self, tensor: &Tensor) -> String {
         match &mut self.external {
             Some(external) if tensor.len() > MAX_INLINE => {
-                external.push(tensor.clone());
-                format!("#{}", external.len() - 1)
+                let mut number = external.len();
+                if let Some(numbers) = &mut self.numbers {
+                    number = *numbers.entry((tensor.bytes().as_ptr().addr(), tensor.ty())).or_insert(number);
+                }
+                if number == external.len() {
+                    external.push(tensor.clone());
+                }
+                format!("#{number}")
             }
             _ => format!("[{}]", joined((0..tensor.len()).map(|index| tensor.stored_text(index)))),
         }
@@ -157,7 +176,7 @@ impl Printer {
 
 impl Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "qir {VERSION}\n{}", Printer::default().graph(self))
+        write!(f, "qir {}\n{}", version_for(self), Printer::default().graph(self))
     }
 }
 
