@@ -27,6 +27,9 @@ pub use tflite::{
 
 use crate::files::extension;
 
+/// The key of a graph's metadata that lists, in JSON, each `[output, input]` pair that carries state between runs.
+pub const STATE_KEY: &str = "state";
+
 /// Takes a warning about something that a format cannot hold as it is.
 pub type Warn<'a> = &'a dyn Fn(String);
 
@@ -81,7 +84,9 @@ pub fn load(path: &Path, options: &LoadOptions, registry: &Registry) -> Result<G
     }
 }
 
-/// Refuses an imported graph with an attribute that a `.qir` or `.qcm` file could not give back, such as a vast size.
+/// An imported graph with its bodies nested.
+///
+/// Refuses one with an attribute that a `.qir` or `.qcm` file could not give back, such as a vast size.
 fn storable(graph: Graph, registry: &Registry) -> Result<Graph> {
     for node in graph.order().into_iter().map(|id| &graph[id]) {
         let Some(mut op) = registry.create(node.op().name()) else { continue };
@@ -92,7 +97,7 @@ fn storable(graph: Graph, registry: &Registry) -> Result<Graph> {
             })?;
         }
     }
-    Ok(graph)
+    Ok(if graph.is_flat() { graph.nested()?.into_owned() } else { graph })
 }
 
 /// What a failed download or checkout leaves in a model's place.
@@ -130,6 +135,7 @@ pub fn rules(name: &str) -> Option<qcc_ir::settings::Rules> {
 
 /// Writes the format that `path` ends in. After a failure, an older file is as it was.
 pub fn save(graph: &Graph, path: &Path, warn: Warn<'_>) -> Result<()> {
+    let graph = &*graph.nested()?;
     match Format::of(path)? {
         Format::Onnx => onnx::save(&graph.with_given_names_apart(), path),
         Format::Qir => qir::save(graph, path),

@@ -69,12 +69,16 @@ impl LoadOptions {
         Self { shapes: Vec::new(), values: Vec::new(), ..self.clone() }
     }
 
+    pub(crate) fn changes_inputs(&self) -> bool {
+        !self.shapes.is_empty() || !self.values.is_empty()
+    }
+
     pub(crate) fn apply(&self, mut graph: Graph) -> Result<Graph> {
         graph.set_rounding(self.rounding.unwrap_or(graph.rounding()));
         if !self.cut_at.is_empty() && !graph.outputs().iter().map(|output| &output.name).eq(&self.cut_at) {
             self.cut(&mut graph)?;
         }
-        if self.shapes.is_empty() && self.values.is_empty() { Ok(graph) } else { self.change_inputs(&graph) }
+        if self.changes_inputs() { self.change_inputs(&graph) } else { Ok(graph) }
     }
 
     fn cut(&self, graph: &mut Graph) -> Result<()> {
@@ -105,6 +109,9 @@ impl LoadOptions {
                 None => new.copy_node(graph, id, operands),
             }
         })?;
+        if changed.has_bodies() {
+            changed = changed.specialised(&[])?;
+        }
         self.note_values(&mut changed);
         Ok(changed)
     }

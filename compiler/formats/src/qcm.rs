@@ -15,7 +15,8 @@ use qcc_ir::diagnostic::{Error, ErrorKind, Result};
 
 /// The first byte is not text, and the line ends show a transfer that changed them.
 const MAGIC: [u8; 8] = *b"\x89QCM\r\n\x1a\n";
-const VERSION: u32 = 1;
+/// A file has the version of its text, so only one with bodies needs a release that reads version 2.
+const VERSION: u32 = text::VERSION;
 const ALIGNMENT: usize = 64;
 /// The checksum covers everything after itself.
 const CHECKED_FROM: usize = std::mem::offset_of!(Header, file_size);
@@ -74,7 +75,8 @@ fn write(graph: &Graph, out: &mut impl Write) -> std::io::Result<()> {
     body.insert(0, cast_slice(&spans));
 
     let (file_size, constant_count) = (end as u64, spans.len() as u64);
-    let mut header = Header { magic: MAGIC, version: VERSION, crc32: 0, file_size, constant_count, text };
+    let version = text::version_for(graph);
+    let mut header = Header { magic: MAGIC, version, crc32: 0, file_size, constant_count, text };
     let mut checksum = crc32fast::Hasher::new();
     checksum.update(&bytes_of(&header)[CHECKED_FROM..]);
     body.iter().for_each(|part| checksum.update(part));

@@ -64,7 +64,7 @@ impl Graph {
     }
 
     /// Like [`splice`](Self::splice), where `map` adds each node, as it does for [`rebuilt`](Self::rebuilt).
-    pub(crate) fn splice_with(
+    pub fn splice_with(
         &mut self,
         body: &Graph,
         inputs: &[Value],

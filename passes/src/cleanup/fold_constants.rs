@@ -3,6 +3,7 @@
 use qcc_ir::ops::{Cast, Constant, Dequantize, FakeQuant, MatMul, Reshape, Slice, Transpose};
 use qcc_ir::{Graph, NodeId, Tensor, evaluate_node};
 
+use super::bodies;
 use super::constants::{Move, MovedConstant, stored_constant};
 use crate::{Context, Match, Pass, PassError, Patch, Rewrite, Skip};
 
@@ -25,7 +26,10 @@ impl Pass for FoldConstants {
             .or(fold_operator)
             .or(move_stored_constant)
             .or(fix_reshape)
-            .or(fix_slice);
+            .or(fix_slice)
+            .or(bodies::pick_branch)
+            .or(bodies::read_directly)
+            .or(bodies::drop_met_requirement);
         loop {
             let before = context.rewrite_count();
             rewrite.run(graph, context)?;

@@ -1,5 +1,6 @@
 //! The passes that tidy a graph without changing what it computes.
 
+mod bodies;
 mod constants;
 mod dead;
 mod duplicates;

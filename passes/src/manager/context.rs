@@ -99,10 +99,10 @@ impl Context {
         Self { observer: Some(Box::new(observer)), ..self }
     }
 
-    /// Runs one pass in a `tracing` span, and verifies the graph before and after.
+    /// Runs one pass in a `tracing` span, and verifies the graph before and after. The pass reaches into bodies.
     pub fn run(&mut self, pass: &dyn Pass, graph: &mut Graph) -> Result<(), PassError> {
         check_input(pass, graph)?;
-        self.run_on_verified(pass, graph)
+        in_flat_form(graph, |graph| self.run_on_verified(pass, graph))
     }
 
     pub(super) fn run_on_verified(&mut self, pass: &dyn Pass, graph: &mut Graph) -> Result<(), PassError> {
@@ -183,6 +183,20 @@ impl Context {
     pub fn take_remarks(&mut self) -> Vec<Remark> {
         std::mem::take(&mut self.remarks)
     }
+}
+
+/// Calls `change` with the nodes of every body among the graph's own, and nests them again.
+pub(super) fn in_flat_form(
+    graph: &mut Graph,
+    change: impl FnOnce(&mut Graph) -> Result<(), PassError>,
+) -> Result<(), PassError> {
+    if !graph.is_nested() {
+        return change(graph);
+    }
+    let mut flat = graph.flattened()?.into_owned();
+    change(&mut flat)?;
+    *graph = flat.nested()?.into_owned();
+    Ok(())
 }
 
 pub(super) fn check_input(pass: &dyn Pass, graph: &Graph) -> Result<(), PassError> {

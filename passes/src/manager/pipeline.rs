@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use qcc_ir::{Graph, nearest_names};
 
-use super::context::check_input;
+use super::context::{check_input, in_flat_form};
 use super::{Context, Pass, PassError};
 
 /// Passes in the order in which they run. Cheap to clone. Where a name occurs twice, methods take the first.
@@ -70,13 +70,13 @@ impl Pipeline {
     /// Runs each pass and verifies what it leaves. After an error, the graph may be half changed.
     pub fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {
         self.passes().next().map_or(Ok(()), |first| check_input(first, graph))?;
-        self.passes().try_for_each(|pass| context.run_on_verified(pass, graph))
+        in_flat_form(graph, |graph| self.passes().try_for_each(|pass| context.run_on_verified(pass, graph)))
     }
 
-    /// The graph after the passes, for callers who need no remarks.
+    /// The graph after the passes, ready to run, for callers who need no remarks.
     pub fn apply(&self, mut graph: Graph) -> Result<Graph, PassError> {
         self.run(&mut graph, &mut Context::new())?;
-        Ok(graph)
+        Ok(if graph.is_flat() { graph.nested()?.into_owned() } else { graph })
     }
 
     fn position(&self, name: &str) -> Result<usize, PassError> {

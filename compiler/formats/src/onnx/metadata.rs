@@ -31,6 +31,7 @@ const OWN_KEYS: &[&str] = &[
     "recipe",
     "remarks",
     "repairs",
+    crate::STATE_KEY,
     "target",
     crate::TFLITE_SOURCE_KEY,
     "training",

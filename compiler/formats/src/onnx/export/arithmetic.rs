@@ -159,8 +159,12 @@ pub fn cumulative(s: &Site, op: &Cumulative) -> Result<()> {
 }
 
 pub fn top_k(s: &Site, op: &TopK) -> Result<()> {
-    let (x, count, attributes) =
-        (s.input(0)?, s.list([op.count]), vec![int("axis", op.axis), int("largest", !op.smallest)]);
+    let x = s.input(0)?;
+    let count = match s.node.operand(1) {
+        Some(_) => s.op("Reshape", &[&s.indices(1)?, &s.list([1])]),
+        None => s.list([op.count]),
+    };
+    let attributes = vec![int("axis", op.axis), int("largest", !op.smallest)];
     let results = s.draft.borrow_mut().node("TopK", &[&x, &count], attributes, 2);
     s.results(&results)
 }

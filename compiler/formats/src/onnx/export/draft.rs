@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
 use qcc_ir::{DType, Dim, OnnxName, Tensor, TensorType};
+use sha2::{Digest, Sha256};
 
 use crate::onnx::elements;
 use crate::onnx::proto::{self, attribute_kind};
@@ -35,6 +36,10 @@ pub fn text(name: &str, value: &str) -> proto::Attribute {
 
 pub fn texts(name: &str, values: &[&str]) -> proto::Attribute {
     proto::Attribute { strings: values.iter().map(|&x| x.into()).collect(), ..attribute(name, attribute_kind::STRINGS) }
+}
+
+pub fn graph(name: &str, body: proto::Graph) -> proto::Attribute {
+    proto::Attribute { g: Some(Box::new(body)), ..attribute(name, attribute_kind::GRAPH) }
 }
 
 fn attribute(name: &str, kind: i32) -> proto::Attribute {
@@ -83,7 +88,10 @@ pub struct Draft {
     graph: proto::Graph,
     tensors: Names,
     nodes: Names,
-    small: HashMap<(i32, Vec<usize>, Vec<u8>), String>,
+    /// The initializers that may be read again, by type, shape, and their bytes or the hash of those.
+    shared: HashMap<(i32, Vec<usize>, Vec<u8>), String>,
+    /// Whether large ones are among them, as they are where two branches use the same weights.
+    shares_weights: bool,
     /// What the results of nodes are called in the end.
     renamed: HashMap<String, String>,
     /// The version of each custom domain in use.
@@ -92,9 +100,9 @@ pub struct Draft {
 
 impl Draft {
     /// A graph with these ports, whose names no other tensor gets.
-    pub fn new(input: Vec<proto::ValueInfo>, output: Vec<proto::ValueInfo>) -> Self {
+    pub fn new(input: Vec<proto::ValueInfo>, output: Vec<proto::ValueInfo>, shares_weights: bool) -> Self {
         let tensors = Names(input.iter().chain(&output).map(|port| (port.name.clone(), 0)).collect());
-        Self { graph: proto::Graph { input, output, ..Default::default() }, tensors, ..Self::default() }
+        Self { graph: proto::Graph { input, output, ..Default::default() }, tensors, shares_weights, ..Self::default() }
     }
 
     /// Adds a node with `count` results. An empty input is an absent one.
@@ -168,9 +176,13 @@ impl Draft {
     pub fn constant(&mut self, name: &str, tensor: Tensor, in_nibbles: bool) -> String {
         let is_signed = tensor.dtype() == DType::I8;
         let data_type = if in_nibbles { elements::nibble_code(is_signed) } else { elements::code(tensor.dtype()) };
-        let key = (tensor.bytes().len() <= MAX_SHARED_BYTES)
-            .then(|| (data_type, tensor.shape().into(), tensor.bytes().into()));
-        if let Some(name) = key.as_ref().and_then(|key| self.small.get(key)) {
+        let contents = if tensor.bytes().len() <= MAX_SHARED_BYTES {
+            Some(tensor.bytes().to_vec())
+        } else {
+            self.shares_weights.then(|| Sha256::digest(tensor.bytes()).to_vec())
+        };
+        let key = contents.map(|contents| (data_type, tensor.shape().into(), contents));
+        if let Some(name) = key.as_ref().and_then(|key| self.shared.get(key)) {
             return name.clone();
         }
         let (name, dims) = (self.tensors.fresh(name), tensor.shape().iter().map(|&size| size as i64).collect());
@@ -187,8 +199,26 @@ impl Draft {
             raw_data,
             ..Default::default()
         });
-        self.small.extend(key.map(|key| (key, name.clone())));
+        self.shared.extend(key.map(|key| (key, name.clone())));
         name
+    }
+
+    /// A name that no other tensor has.
+    pub fn fresh_name(&mut self, wanted: &str) -> String {
+        self.tensors.fresh(wanted)
+    }
+
+    /// Takes the nodes from `first` on out as a body, whose outputs are these tensors of these types.
+    pub fn take_body<'t>(
+        &mut self,
+        first: usize,
+        name: &str,
+        input: Vec<proto::ValueInfo>,
+        results: impl Iterator<Item = (&'t String, &'t TensorType)>,
+    ) -> proto::Graph {
+        // Each output must be made by a node of the body, and be no other output.
+        let output = results.map(|(result, ty)| port(&self.node("Identity", &[result], vec![], 1)[0], ty)).collect();
+        proto::Graph { name: name.into(), input, output, node: self.graph.node.split_off(first), ..Default::default() }
     }
 
     /// The graph, where `results` are its outputs, without what they do not need.
@@ -204,17 +234,8 @@ impl Draft {
                 self.renamed.insert(own, port.name);
             }
         }
-        let mut needed: HashSet<_> = self.graph.output.iter().map(|port| port.name.clone()).collect();
-        self.graph.node.reverse();
-        self.graph.node.retain_mut(|node| {
-            for name in node.input.iter_mut().chain(&mut node.output) {
-                self.renamed.get(name).inspect(|&renamed| name.clone_from(renamed));
-            }
-            let is_needed = node.output.iter().any(|output| needed.contains(output));
-            needed.extend(node.input.iter().filter(|_| is_needed).cloned());
-            is_needed
-        });
-        self.graph.node.reverse();
+        let mut needed = HashSet::new();
+        keep_needed(&mut self.graph, &self.renamed, &mut needed);
         self.graph.value_info.retain_mut(|info| {
             self.renamed.get(&info.name).inspect(|&renamed| info.name.clone_from(renamed));
             needed.contains(&info.name) && self.graph.output.iter().all(|port| port.name != info.name)
@@ -222,4 +243,24 @@ impl Draft {
         self.graph.initializer.retain(|tensor| needed.contains(&tensor.name));
         self.graph
     }
+}
+
+/// Gives tensors their last names, drops the nodes that no output needs, and adds to `needed` what the others read.
+fn keep_needed(graph: &mut proto::Graph, renamed: &HashMap<String, String>, needed: &mut HashSet<String>) {
+    needed.extend(graph.output.iter().map(|port| port.name.clone()));
+    graph.node.reverse();
+    graph.node.retain_mut(|node| {
+        for name in node.input.iter_mut().chain(&mut node.output) {
+            renamed.get(name).inspect(|&renamed| name.clone_from(renamed));
+        }
+        let is_needed = node.output.iter().any(|output| needed.contains(output));
+        if is_needed {
+            needed.extend(node.input.iter().cloned());
+            for body in node.attribute.iter_mut().filter_map(|attribute| attribute.g.as_mut()) {
+                keep_needed(body, renamed, needed);
+            }
+        }
+        is_needed
+    });
+    graph.node.reverse();
 }

@@ -2,6 +2,7 @@
 //! `QuantizeLinear`, the form that runtimes fuse.
 
 mod arithmetic;
+mod control;
 mod custom;
 mod draft;
 mod gates;
@@ -11,12 +12,14 @@ mod pools;
 mod prepare;
 mod recurrent;
 mod saturation;
+mod selection;
 mod signs;
 mod site;
 mod small_integers;
 pub(crate) mod tensorrt;
 mod writer;
 
+use std::cell::RefCell;
 use std::io::Write;
 use std::path::Path;
 
@@ -82,6 +85,8 @@ fn emitter(node: &Node) -> Option<Emit<'_>> {
         arithmetic::softmax,
         arithmetic::top_k,
         arithmetic::unary,
+        control::branch,
+        control::repeat,
         layers::avg_pool,
         layers::batch_norm,
         layers::conv,
@@ -105,11 +110,16 @@ fn emitter(node: &Node) -> Option<Emit<'_>> {
         movement::slice,
         movement::transpose,
         recurrent::recurrent,
+        selection::non_zero,
+        selection::random,
+        selection::roi_align,
+        selection::suppress,
+        selection::unique,
     )
 }
 
 pub(crate) fn save(graph: &Graph, path: &Path) -> Result<()> {
-    let graph = legalized(graph).map_err(|error| refusal(error.cause().clone(), error.node()))?;
+    let graph = legalized_with_bodies(graph).map_err(refusal)?;
     let mut model = match write(&graph, VERSIONS[0])? {
         Some(model) => model,
         None => write(&graph, VERSIONS[1])?.expect("nothing needs a later operator set"),
@@ -129,6 +139,11 @@ fn runtime_of(graph: &Graph) -> Runtime {
     } else {
         Runtime::Any
     }
+}
+
+fn legalized_with_bodies(graph: &Graph) -> Result<Graph, qcc_ir::Error> {
+    let legal = legalized(&*graph.flattened()?)?;
+    Ok(if legal.is_flat() { legal.nested()?.into_owned() } else { legal })
 }
 
 /// The graph in the operators and types that its runtime runs well.
@@ -154,8 +169,8 @@ fn legalized(graph: &Graph) -> Result<Graph, qcc_ir::Error> {
 fn write(graph: &Graph, (opset, ir_version): (i64, i64)) -> Result<Option<proto::Model>> {
     let inputs = graph.inputs().iter().map(|&input| port(graph.value_name(input), graph.ty(input)));
     let outputs = graph.outputs().iter().map(|output| port(&output.name, graph.ty(output.value)));
-    let draft = Draft::new(inputs.collect(), outputs.collect());
-    let writer = Writer::new(graph, draft, opset, runtime_of(graph));
+    let draft = RefCell::new(Draft::new(inputs.collect(), outputs.collect(), graph.has_bodies()));
+    let writer = Writer::new(graph, &draft, opset, runtime_of(graph));
     for &input in graph.inputs() {
         let name = graph.value_name(input);
         if graph.outputs().iter().any(|output| output.name == name && output.value != input) {
@@ -164,20 +179,10 @@ fn write(graph: &Graph, (opset, ir_version): (i64, i64)) -> Result<Option<proto:
         }
         writer.define(input, name.into(), natural(graph.ty(input).rank()));
     }
-    for id in graph.live_order().into_iter().filter(|id| !writer.waits_for_reader(id.value())) {
-        let (node, first) = (&graph[id], writer.draft.borrow().node_count());
-        let emit = emitter(node).ok_or_else(|| OpError::Unsupported(format!("`{}`", node.op().name())));
-        emit.and_then(|emit| emit(&Site::new(&writer, id))).map_err(|cause| refusal(cause, node.name()))?;
-        writer.draft.borrow_mut().name_nodes(first, node.name());
-    }
-    let result = |output: &qcc_ir::Output| {
-        writer
-            .stored(output.value, &natural(graph.ty(output.value).rank()))
-            .map_err(|cause| refusal(cause, &output.name))
-    };
-    let results: Vec<_> = graph.outputs().iter().map(result).collect::<Result<_>>()?;
-    let draft = writer.draft.into_inner();
-    Ok((writer.needed_opset.get() <= opset).then(|| proto::Model {
+    let results = write_nodes(&writer).map_err(refusal)?;
+    let needed_opset = writer.needed_opset.get();
+    let draft = draft.into_inner();
+    Ok((needed_opset <= opset).then(|| proto::Model {
         ir_version,
         producer_name: "qcc".into(),
         producer_version: env!("CARGO_PKG_VERSION").into(),
@@ -187,12 +192,27 @@ fn write(graph: &Graph, (opset, ir_version): (i64, i64)) -> Result<Option<proto:
     }))
 }
 
-fn refusal(cause: OpError, node: &str) -> Error {
-    match cause {
+/// Writes a graph whose inputs are defined, and returns the tensors of its outputs.
+fn write_nodes(writer: &Writer<'_>) -> Result<Vec<String>, qcc_ir::Error> {
+    let graph = writer.graph;
+    for id in graph.live_order().into_iter().filter(|id| !writer.waits_for_reader(id.value())) {
+        let (node, first) = (&graph[id], writer.draft.borrow().node_count());
+        let emit = emitter(node).ok_or_else(|| OpError::Unsupported(format!("`{}`", node.op().name())));
+        emit.and_then(|emit| emit(&Site::new(writer, id))).map_err(|cause| cause.at(node.name()))?;
+        writer.draft.borrow_mut().name_nodes(first, node.name());
+    }
+    let result = |output: &qcc_ir::Output| {
+        writer.stored(output.value, &natural(graph.ty(output.value).rank())).map_err(|cause| cause.at(&output.name))
+    };
+    graph.outputs().iter().map(result).collect()
+}
+
+fn refusal(fault: qcc_ir::Error) -> Error {
+    match fault.cause() {
         OpError::Unsupported(what) => Error::new(ErrorKind::Unsupported, format!("{what} cannot be written to ONNX"))
-            .at_node(node)
+            .at_node(fault.node())
             .with_help("write the model as .qcm, or keep the part before this node with --cut-at"),
-        cause => cause.at(node).into(),
+        _ => fault.into(),
     }
 }
 

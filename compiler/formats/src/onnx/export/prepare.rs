@@ -11,6 +11,9 @@ pub fn prepared(graph: &Graph) -> Result<Graph, Error> {
     for _ in 0..MAX_ROUNDS {
         let mut changed = false;
         for id in graph.live_order() {
+            if qcc_ir::flat::is_marker(&graph[id]) {
+                continue;
+            }
             let clips_cell = graph[id].op_as::<Recurrent>().is_some_and(|layer| layer.cell_clip.is_some());
             let values = match super::emitter(&graph[id]).is_some() && !clips_cell {
                 true => super::small_integers::widened(&mut graph, id)?,

@@ -49,7 +49,8 @@ pub enum Runtime {
 
 pub struct Writer<'a> {
     pub graph: &'a Graph,
-    pub draft: RefCell<Draft>,
+    /// The writers of a graph and of its bodies share one.
+    pub draft: &'a RefCell<Draft>,
     pub opset: i64,
     pub runtime: Runtime,
     /// The oldest operator set that has all that was written.
@@ -60,9 +61,9 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(graph: &'a Graph, draft: Draft, opset: i64, runtime: Runtime) -> Self {
+    pub fn new(graph: &'a Graph, draft: &'a RefCell<Draft>, opset: i64, runtime: Runtime) -> Self {
         let (made, views) = Default::default();
-        Self { graph, draft: draft.into(), opset, runtime, needed_opset: opset.into(), made, views }
+        Self { graph, draft, opset, runtime, needed_opset: opset.into(), made, views }
     }
 
     pub fn require_opset(&self, opset: i64) {

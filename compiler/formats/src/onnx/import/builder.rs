@@ -22,8 +22,18 @@ pub struct Builder {
     name: RefCell<String>,
     /// Keeps a weight that several layers share a single constant.
     rearranged: RefCell<HashMap<Value, Vec<Rearranged>>>,
-    /// The tensors of each sequence, by the placeholder that stands for it.
-    sequences: RefCell<HashMap<Value, Vec<Value>>>,
+    /// Each sequence, by the placeholder that stands for it.
+    sequences: RefCell<HashMap<Value, Sequence>>,
+}
+
+/// What is known of a sequence of tensors.
+#[derive(Clone)]
+pub enum Sequence {
+    Listed(Vec<Value>),
+    /// One that a loop carries, with the tensor that the present step has put at its end.
+    Growing(Option<Value>),
+    /// One that a loop has made: the slices of this value along its first axis.
+    Stacked(Value),
 }
 
 /// A weight after an operator that only moves its values.
@@ -99,10 +109,10 @@ impl Builder {
         self.named_constant(&self.name.borrow(), tensor)
     }
 
-    /// A placeholder that stands for a sequence of `items`. No node may read it.
-    pub fn sequence(&self, items: Vec<Value>) -> Value {
+    /// A placeholder that stands for a sequence. No node may read it.
+    pub fn placeholder(&self, sequence: Sequence) -> Value {
         let placeholder = self.constant(Tensor::scalar(0u8));
-        self.sequences.borrow_mut().insert(placeholder, items);
+        self.sequences.borrow_mut().insert(placeholder, sequence);
         placeholder
     }
 
@@ -110,8 +120,18 @@ impl Builder {
         self.sequences.borrow().contains_key(&value)
     }
 
-    pub fn items_of(&self, sequence: Value) -> Option<Vec<Value>> {
-        self.sequences.borrow().get(&sequence).cloned()
+    pub fn sequence_of(&self, placeholder: Value) -> Option<Sequence> {
+        self.sequences.borrow().get(&placeholder).cloned()
+    }
+
+    /// A value from around the body that `start` begins, as that body reads it.
+    pub fn enter(&self, start: Value, value: Value) -> Result {
+        qcc_ir::flat::enter(&mut self.graph.borrow_mut(), start, value).map_err(|error| error.cause().clone())
+    }
+
+    /// `x` as ONNX means it, where quantized values are plain integers.
+    pub fn plain(&self, x: Value) -> Result {
+        if self.ty(x).elem.is_quantized() { self.reinterpret(x, self.dtype(x)) } else { Ok(x) }
     }
 
     /// A scalar of `like`'s type.

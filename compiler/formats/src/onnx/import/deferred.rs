@@ -1,7 +1,7 @@
 //! ONNX nodes whose axes, pads or scales are not known until the model runs.
 
 use qcc_ir::{
-    Attr, AttrValue, Call, Dim, ElemType, Error, Graph, NodeId, OpError, OperandRole, Operator, Signature, Tensor,
+    Attr, AttrValue, Call, Dim, Error, Graph, NodeId, OpError, OperandRole, Operator, Signature, Tensor,
     TensorType, Tensors, Types, Value, Values, attributes, ensure, interpret, limits::MAX_RANK,
 };
 
@@ -45,17 +45,12 @@ pub struct Deferred {
 attributes!(Deferred { op_type, opset, attributes, ranks });
 
 impl Node<'_> {
-    /// Leaves this node for later. Its results have these elements and ranks.
-    pub fn defer_many(&self, results: &[(ElemType, usize)]) -> Result<Vec<Value>> {
-        let attributes = self.source.attribute.iter().filter_map(|own| self.attribute(&own.name)).cloned().collect();
-        let (elems, ranks): (Vec<_>, _) = results.iter().cloned().unzip();
-        let operands: Vec<_> = (0..self.inputs.len()).map(|index| self.input(index).ok()).collect();
-        self.node(Deferred { op_type: self.op_type().into(), opset: self.opset, attributes, ranks }, &operands, &elems)
-    }
-
     /// Leaves this node for later. Its result has its first input's elements, and `rank` axes.
     pub fn defer(&self, rank: usize) -> Result {
-        Ok(self.defer_many(&[(self.dtype(self.input(0)?).into(), rank)])?[0])
+        let attributes = self.source.attribute.iter().filter_map(|own| self.attribute(&own.name)).cloned().collect();
+        let deferred = Deferred { op_type: self.op_type().into(), opset: self.opset, attributes, ranks: vec![rank] };
+        let operands: Vec<_> = (0..self.inputs.len()).map(|index| self.input(index).ok()).collect();
+        Ok(self.node(deferred, &operands, &[self.dtype(self.input(0)?).into()])?[0])
     }
 }
 
@@ -122,13 +117,11 @@ impl Operator for Deferred {
         let Some(body) = self.resolve(graph.ty(data), &settings).map_err(|cause| cause.at(&name))? else {
             return Ok(None);
         };
-        let mut copies = std::collections::HashMap::from([(body.inputs()[0].node(), Values::from_elem(data, 1))]);
-        for id in body.live_order().into_iter().filter(|id| *id != body.inputs()[0].node()) {
-            let operands = body[id].operands().iter().map(|slot| slot.map(|x| copies[&x.node()][x.index()]));
-            let copy = graph.insert(body[id].with_operands(operands))?;
-            graph.rename_node(copy, &name);
-            copies.insert(id, graph.results(copy));
-        }
-        Ok(Some(body.outputs().iter().map(|output| copies[&output.value.node()][output.value.index()]).collect()))
+        let copy = |new: &mut Graph, id, operands| {
+            let results = new.copy_node(&body, id, operands)?;
+            new.rename_node(results[0].node(), &name);
+            Ok(results)
+        };
+        graph.splice_with(&body, &[data], copy).map(Some)
     }
 }

@@ -1,6 +1,7 @@
 //! Reading an ONNX model into a graph.
 
 mod builder;
+mod control;
 mod custom;
 mod deferred;
 mod functions;
@@ -14,6 +15,7 @@ mod scales;
 mod shaping;
 mod source;
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
@@ -56,6 +58,10 @@ pub(crate) fn load(path: &Path, options: &LoadOptions, registry: &Registry) -> R
         opsets,
         weights: HashMap::new(),
         values: HashMap::new(),
+        stated_ranks: HashMap::new(),
+        scopes: Vec::new(),
+        has_given_inputs: options.changes_inputs(),
+        has_misfit: false,
         refusals: Refusals::default(),
     };
     let outputs = output_names(&body, &options.cut_at)?;
@@ -103,9 +109,24 @@ struct Importer<'a> {
     opsets: Opsets,
     /// Decoded when first read.
     weights: HashMap<&'a str, &'a proto::Tensor>,
-    /// `None` for a tensor that depends on something refused.
-    values: HashMap<&'a str, Option<Value>>,
+    values: HashMap<&'a str, Defined>,
+    stated_ranks: HashMap<&'a str, usize>,
+    /// The bodies around the present node, the outermost first.
+    scopes: Vec<control::Scope>,
+    /// Whether the user gave shapes or values for inputs.
+    has_given_inputs: bool,
+    /// Whether an operator has refused its operands, as against the file being damaged.
+    has_misfit: bool,
     refusals: Refusals,
+}
+
+/// What a tensor's name stands for.
+#[derive(Clone, Copy, Default)]
+struct Defined {
+    /// `None` for a tensor that depends on something refused.
+    value: Option<Value>,
+    /// How many bodies lie around its node.
+    depth: usize,
 }
 
 impl<'a> Importer<'a> {
@@ -115,7 +136,7 @@ impl<'a> Importer<'a> {
         let mut types = IndexMap::new();
         for input in body.input.iter().filter(|input| !weights.contains(&input.name)) {
             let given = options.shapes.iter().find(|(name, _)| *name == input.name).map(|(_, shape)| &shape[..]);
-            if self.values.insert(&input.name, None).is_some() {
+            if self.values.insert(&input.name, Defined::default()).is_some() {
                 return Err(Error::new(ErrorKind::Model, format!("two inputs are called {}", quoted(&input.name))));
             }
             if let Some(ty) = self.unless_refused(ports::input_type(input, given), &input.name, "")? {
@@ -129,7 +150,7 @@ impl<'a> Importer<'a> {
                 Given::Constant(tensor) => self.builder.fixed_input(name, &tensor),
             };
             let value = self.unless_refused(value, name, "")?;
-            self.values.insert(name, value);
+            self.values.insert(name, Defined { value, depth: 0 });
         }
         Ok(())
     }
@@ -143,27 +164,39 @@ impl<'a> Importer<'a> {
                 Ok(None)
             }
             Err(cause) if op_type.is_empty() => Err(Error::new(ErrorKind::Model, cause).at_node(name)),
-            Err(cause) => Err(Error::new(ErrorKind::Model, format!("{op_type}: {cause}")).at_node(name)),
+            Err(cause) => {
+                self.has_misfit = op_type != "Constant";
+                Err(Error::new(ErrorKind::Model, format!("{op_type}: {cause}")).at_node(name))
+            }
         }
     }
 
     fn add_graph(&mut self, body: &'a proto::Graph, outputs: &[&'a str]) -> Result<Vec<Option<Value>>> {
         self.weights.extend(body.initializer.iter().map(|tensor| (tensor.name.as_str(), tensor)));
+        let stated = body.value_info.iter().chain(&body.output);
+        self.stated_ranks.extend(stated.filter_map(|info| Some((info.name.as_str(), info.dims()?.len()))));
         let nodes = order::needed(&body.node, outputs)?;
         let read: HashSet<_> =
             nodes.iter().flat_map(|node| order::reads(node)).chain(outputs.iter().copied()).collect();
         for node in nodes {
             let results = self.add_node(node, &read)?.unwrap_or_default();
             for (index, name) in node.output.iter().enumerate() {
-                self.values.insert(name, results.get(index).copied());
+                self.values.insert(name, Defined { value: results.get(index).copied(), depth: self.scopes.len() });
             }
         }
         outputs.iter().map(|name| self.value(name, name)).collect()
     }
 
     fn value(&mut self, name: &'a str, reader: &str) -> Result<Option<Value>> {
-        if let Some(&value) = self.values.get(name) {
-            return Ok(value);
+        if let Some(&Defined { value, depth }) = self.values.get(name) {
+            let Some(mut value) = value else { return Ok(None) };
+            for scope in &mut self.scopes[depth..] {
+                value = match scope.entered.entry(value) {
+                    Entry::Occupied(entered) => *entered.get(),
+                    Entry::Vacant(slot) => *slot.insert(self.builder.enter(scope.start, value)?),
+                };
+            }
+            return Ok(Some(value));
         }
         let Some(stored) = self.weights.get(name) else {
             let message = format!("it reads the tensor {}, which nothing defines", quoted(name));
@@ -171,7 +204,7 @@ impl<'a> Importer<'a> {
         };
         let value = self.source.tensor(stored).map(|tensor| self.builder.named_constant(name, tensor));
         let value = self.unless_refused(value, reader, "")?;
-        self.values.insert(name, value);
+        self.values.insert(name, Defined { value, depth: 0 });
         Ok(value)
     }
 
@@ -185,53 +218,24 @@ impl<'a> Importer<'a> {
             inputs.push(value);
         }
         let wanted = source.output.iter().map(|output| read.contains(output.as_str())).collect();
-        let node = Node::new(&self.builder, self.source, source, self.opsets.of(source), inputs.clone(), wanted);
+        let mut node = Node::new(&self.builder, self.source, source, self.opsets.of(source), inputs.clone(), wanted);
+        node.step = self.step();
+        let is_control = control::OPERATORS.contains(&op_type.as_str());
         let results = match (self.custom.find(source), ops::find(source)) {
-            _ if op_type == "If" && is_reachable => self.add_branch(source, &inputs)?,
-            (None, None) => self.unless_refused(Err(OpError::Unsupported(op_type)), name, "")?,
+            (None, None) if !is_control => self.unless_refused(Err(OpError::Unsupported(op_type)), name, "")?,
             _ if !is_reachable => return Ok(None),
+            (None, None) => self.add_control(source, &inputs)?,
             (Some(op), _) => self.unless_refused(node.import(|n| custom::import(n, op)), name, &op_type)?,
             (None, Some(handler)) => self.unless_refused(node.import(|n| handler.call(n)), name, &op_type)?,
         };
-        for (input, value) in source.input.iter().zip(inputs).filter(|_| results.is_none() && is_reachable) {
+        // Only the main graph's tensors can be cut at.
+        let is_frontier = results.is_none() && is_reachable && self.scopes.is_empty();
+        for (input, value) in source.input.iter().zip(inputs).filter(|_| is_frontier) {
             let graph = self.builder.graph();
             if value.is_some_and(|value| graph.constant(value).is_none() && !graph[value.node()].is::<Input>()) {
                 self.refusals.suggest_cut(input);
             }
         }
         Ok(results)
-    }
-
-    /// Exporters leave an `If` wherever Python tested a shape. With its condition known, it is just one branch.
-    fn add_branch(&mut self, source: &'a proto::Node, inputs: &[Option<Value>]) -> Result<Option<Vec<Value>>> {
-        let condition = inputs.first().copied().flatten().and_then(|condition| self.builder.known(condition));
-        let taken = condition.map(|x| if x.to_i64().contains(&0) { "else_branch" } else { "then_branch" });
-        let branch = source.attribute.iter().find(|attribute| Some(&*attribute.name) == taken);
-        let Some(branch) =
-            branch.and_then(|branch| branch.g.as_ref()).filter(|x| x.output.len() == source.output.len())
-        else {
-            self.refusals.add(
-                "If with a condition that is not known until the model runs (`--shape` or `--fix` may decide it)"
-                    .into(),
-                name_of(source),
-            );
-            return Ok(None);
-        };
-        let outputs: Vec<_> = branch.output.iter().map(|output| output.name.as_str()).collect();
-
-        // The branch's own names hide those around it, and mean nothing after it.
-        let stored = branch.initializer.iter().map(|tensor| &tensor.name);
-        let own: HashSet<_> =
-            stored.chain(branch.node.iter().flat_map(|node| &node.output)).map(String::as_str).collect();
-        let hidden_values: Vec<_> = own.iter().filter_map(|name| self.values.remove_entry(name)).collect();
-        let hidden_weights: Vec<_> = own.iter().filter_map(|name| self.weights.remove_entry(name)).collect();
-        let results = self.add_graph(branch, &outputs)?;
-        for name in own {
-            self.values.remove(name);
-            self.weights.remove(name);
-        }
-        self.values.extend(hidden_values);
-        self.weights.extend(hidden_weights);
-        Ok(results.into_iter().collect())
     }
 }

@@ -35,6 +35,8 @@ pub struct Node<'a> {
     pub source: &'a proto::Node,
     pub opset: i64,
     pub inputs: Vec<Option<Value>>,
+    /// The step of the innermost loop around the node.
+    pub step: Option<Value>,
     wanted: Vec<bool>,
     attributes_read: RefCell<Vec<&'a str>>,
 }
@@ -77,7 +79,7 @@ impl<'a> Node<'a> {
         inputs: Vec<Option<Value>>,
         wanted: Vec<bool>,
     ) -> Self {
-        Self { builder, files, source, opset, inputs, wanted, attributes_read: RefCell::default() }
+        Self { builder, files, source, opset, inputs, step: None, wanted, attributes_read: RefCell::default() }
     }
 
     /// Adds the node. An attribute that the handler did not read might change the result, so it is refused.
@@ -115,8 +117,7 @@ impl<'a> Node<'a> {
 
     /// An input as ONNX means it, where quantized values are plain integers.
     pub fn input(&self, index: usize) -> Result {
-        let x = self.stored(index)?;
-        if self.ty(x).elem.is_quantized() { self.reinterpret(x, self.dtype(x)) } else { Ok(x) }
+        self.plain(self.stored(index)?)
     }
 
     /// An input whose values are only moved, so that a per-tensor grid can stay on them.

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::onnx::proto::Node;
+use crate::onnx::proto::{Graph, Node};
 use qcc_ir::diagnostic::{Error, ErrorKind, Result, quoted};
 
 /// A node's name for messages. Many files leave nodes unnamed.
@@ -10,13 +10,18 @@ pub fn name_of(node: &Node) -> &str {
     [&node.name].into_iter().chain(&node.output).find(|name| !name.is_empty()).unwrap_or(&node.op_type)
 }
 
+/// The names that a body defines.
+pub fn own_names(body: &Graph) -> impl Iterator<Item = &str> {
+    let stored = body.initializer.iter().map(|tensor| &tensor.name);
+    let given = body.input.iter().map(|input| &input.name);
+    stored.chain(given).chain(body.node.iter().flat_map(|node| &node.output)).map(String::as_str)
+}
+
 /// The names that a node reads, with those that its branches read from around them.
 pub fn reads(node: &Node) -> Vec<&str> {
     let mut names: Vec<_> = node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).collect();
     for branch in node.attribute.iter().filter_map(|attribute| attribute.g.as_ref()) {
-        let stored = branch.initializer.iter().map(|tensor| &tensor.name);
-        let own: HashSet<_> =
-            stored.chain(branch.node.iter().flat_map(|node| &node.output)).map(String::as_str).collect();
+        let own: HashSet<_> = own_names(branch).collect();
         let read = branch.node.iter().flat_map(reads).chain(branch.output.iter().map(|output| &*output.name));
         names.extend(read.filter(|name| !own.contains(name)));
     }

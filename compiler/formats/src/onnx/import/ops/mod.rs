@@ -10,9 +10,11 @@ mod movement;
 mod norms;
 mod products;
 mod quantized;
+mod random;
 mod recurrent;
 mod reductions;
 mod resize;
+mod selection;
 pub mod sequences;
 mod signal;
 mod spatial;
@@ -56,7 +58,9 @@ const TABLES: &[(&str, Table)] = &[
     ("Reduction and ranking", reductions::TABLE),
     ("Shapes and movement", movement::TABLE),
     ("Indexing", indexing::TABLE),
-    ("Sequences of a known length", sequences::TABLE),
+    ("Selection and detection", selection::TABLE),
+    ("Sequences", sequences::TABLE),
+    ("Random numbers", random::TABLE),
     ("Recurrent", recurrent::TABLE),
     ("Attention", attention::TABLE),
     ("Attention and embeddings, as ONNX Runtime fuses them", fused_attention::TABLE),
@@ -91,5 +95,6 @@ pub fn find(node: &proto::Node) -> Option<Handler> {
 /// The names of the operators of each kind.
 pub fn operator_names() -> impl Iterator<Item = (&'static str, Vec<String>)> {
     let names = |table: Table| table.iter().flat_map(|row| row.0.split_whitespace()).map(spelled_out).collect();
-    TABLES.iter().map(move |&(kind, table)| (kind, names(table)))
+    let control = ("Control flow", super::control::OPERATORS.map(String::from).into());
+    TABLES.iter().map(move |&(kind, table)| (kind, names(table))).chain([control])
 }

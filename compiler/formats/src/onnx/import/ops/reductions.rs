@@ -1,7 +1,7 @@
 //! Operators that combine or rank the values along axes.
 
 use qcc_ir::ops::{ArgExtreme, BinaryKind, Cumulative, ReduceKind, Softmax, TopK, UnaryKind};
-use qcc_ir::{DType, OpError, Value};
+use qcc_ir::{OpError, Value};
 
 use super::Handler::{Many, One};
 use super::movement::listed_axes;
@@ -74,11 +74,10 @@ fn cumulative(n: &Node) -> Result {
 
 fn top_k(n: &Node) -> Result<Vec<Value>> {
     let x = n.input(0)?;
-    if !n.knows_from(1) {
-        return n.defer_many(&[(n.dtype(x).into(), n.rank(x)), (DType::I64.into(), n.rank(x))]);
-    }
-    let count = count_of(n.number(1).map_or_else(|| n.int("k", -1), |count| count as i64), "k")?;
-    n.node(TopK::new(n.axis(x, -1)?, count, !n.flag("largest", true)), &[Some(x)], &[])
+    let computed = n.optional(1).filter(|_| !n.knows_from(1));
+    let stated = n.number(1).map_or_else(|| n.int("k", -1), |count| count as i64);
+    let count = if computed.is_some() { 0 } else { count_of(stated, "k")? };
+    n.node(TopK::new(n.axis(x, -1)?, count, !n.flag("largest", true)), &[Some(x), computed], &[])
 }
 
 /// Before operator set 13, the axis stands for itself and all those after it.

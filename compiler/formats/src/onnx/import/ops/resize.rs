@@ -1,14 +1,14 @@
 //! Resampling images.
 
-use qcc_ir::ops::{Coordinates, GridSample, Interpolation, PadMode, Resize};
-use qcc_ir::{Dim, Value, ensure};
+use qcc_ir::ops::{BinaryKind, Coordinates, Expand, GridSample, Interpolation, PadMode, Resize};
+use qcc_ir::{DType, Dim, Value, ensure};
 
 use super::Handler::One;
 use super::{Node, Result, Table};
 use crate::onnx::import::node::{axes_of, count_of, unsupported};
 use crate::onnx::names::{COORDINATES, NEAREST};
 
-pub const TABLE: Table = &[("Resize Upsample", One(resize)), ("GridSample ms.GridSample", One(grid_sample))];
+pub const TABLE: Table = &[("Resize Upsample", One(resize)), ("GridSample ms.GridSample", One(grid_sample)), ("AffineGrid", One(affine_grid))];
 
 /// What happens to one axis.
 #[derive(Clone, Copy, PartialEq)]
@@ -151,4 +151,30 @@ fn grid_sample(n: &Node) -> Result {
     let sampler =
         GridSample::new(n.choice("mode", &modes)?, n.choice("padding_mode", &borders)?, n.flag("align_corners", false));
     n.channels_first(n.op(sampler, &[n.channels_last(x)?, n.input(1)?])?)
+}
+
+/// The positions, for `GridSample`, to which each matrix of a batch takes an even grid from −1 to 1.
+fn affine_grid(n: &Node) -> Result {
+    let (matrices, sizes) = (n.input(0)?, n.cast(n.input(1)?, DType::I64)?);
+    let axes = n.fixed_size(sizes, 0)?.saturating_sub(2);
+    ensure!(matches!(axes, 2 | 3), "its size should have 4 or 5 numbers");
+    let aligns_corners = n.flag("align_corners", false);
+    let spatial = n.slice(sizes, 0, 2..i64::MAX)?;
+    let spread = n.concat(&[spatial, n.list(&[1])], 0)?;
+    let mut coordinates = Vec::new();
+    for axis in (0..axes).rev() {
+        let size = n.slice(spatial, 0, axis as i64..axis as i64 + 1)?;
+        let places = n.cast(n.positions(size, axis, axes + 1)?, n.dtype(matrices))?;
+        let mut span = n.cast(size, n.dtype(matrices))?;
+        let mut steps = n.scaled(places, 2)?;
+        if aligns_corners {
+            span = n.with_number(BinaryKind::Max, n.with_number(BinaryKind::Sub, span, 1)?, 1)?;
+        } else {
+            steps = n.with_number(BinaryKind::Add, steps, 1)?;
+        }
+        coordinates.push(n.op(Expand, &[n.with_number(BinaryKind::Sub, n.div(steps, span)?, 1)?, spread])?);
+    }
+    coordinates.push(n.op(Expand, &[n.scalar(matrices, 1)?, spread])?);
+    let points = n.merge(n.concat(&coordinates, axes)?, 0..axes)?;
+    n.reshape(n.matmul(points, matrices, true)?, &[n.size(matrices, 0)?, spatial, n.list(&[axes as i64])])
 }

@@ -1,11 +1,13 @@
-//! Sequences whose length is known while importing, as exporters write for `split`, `unbind` and lists of tensors.
+//! Sequences as exporters write them: for `split`, `unbind`, lists of tensors, and lists that a loop appends to.
 //!
 //! The graph never holds one. A placeholder value stands for it, and the builder knows the tensors behind that.
 
+use qcc_ir::ops::Gather;
 use qcc_ir::{OpError, Tensor, Value, ensure};
 
 use super::Handler::One;
 use super::{Node, Result, Table};
+use crate::onnx::import::builder::Sequence;
 use crate::onnx::import::node::{axis_of, count_of, unsupported};
 
 pub const TABLE: Table = &[
@@ -15,7 +17,7 @@ pub const TABLE: Table = &[
     ("SequenceInsert", One(insert)),
     ("SequenceErase", One(erase)),
     ("SequenceAt", One(at)),
-    ("SequenceLength", One(|n| Ok(n.constant(Tensor::scalar(items(n)?.len() as i64))))),
+    ("SequenceLength", One(length)),
     ("ConcatFromSequence", One(concat)),
 ];
 
@@ -36,11 +38,27 @@ fn check_length(length: usize) -> Result<()> {
 
 fn sequence(n: &Node, items: Vec<Value>) -> Result {
     check_length(items.len())?;
-    Ok(n.sequence(items))
+    Ok(n.placeholder(Sequence::Listed(items)))
 }
 
 fn items(n: &Node) -> Result<Vec<Value>> {
-    n.items_of(n.stored(0)?).ok_or_else(|| OpError::Invalid("its first input should be a sequence".into()))
+    match n.sequence_of(n.stored(0)?) {
+        Some(Sequence::Listed(items)) => Ok(items),
+        Some(_) => unsupported("a sequence whose length is not known until the model runs"),
+        None => Err(OpError::Invalid("its first input should be a sequence".into())),
+    }
+}
+
+/// The tensor whose slices are the items of the first input, if a loop made that.
+fn stack(n: &Node) -> Result<Option<Value>> {
+    Ok(if let Some(Sequence::Stacked(stack)) = n.sequence_of(n.stored(0)?) { Some(stack) } else { None })
+}
+
+fn length(n: &Node) -> Result {
+    match stack(n)? {
+        Some(stack) => n.squeeze(n.size(stack, 0)?, &[0]),
+        None => Ok(n.constant(Tensor::scalar(items(n)?.len() as i64))),
+    }
 }
 
 /// The place that the input `index` gives among `length` items, if there is that input. `length` itself is the end.
@@ -93,6 +111,9 @@ fn split(n: &Node) -> Result {
 }
 
 fn insert(n: &Node) -> Result {
+    if matches!(n.sequence_of(n.stored(0)?), Some(Sequence::Growing(None))) && n.optional(2).is_none() {
+        return Ok(n.placeholder(Sequence::Growing(Some(n.input(1)?))));
+    }
     let mut items = items(n)?;
     items.insert(position(n, 2, items.len())?.unwrap_or(items.len()), n.input(1)?);
     sequence(n, items)
@@ -109,15 +130,23 @@ fn erase(n: &Node) -> Result {
 }
 
 fn at(n: &Node) -> Result {
+    if let Some(stack) = stack(n)? {
+        return n.op(Gather::new(0), &[stack, n.reshape(n.input(1)?, &[n.list(&[])])?]);
+    }
     let items = items(n)?;
     let place = position(n, 1, items.len())?.ok_or(OpError::MissingOperand { index: 1 })?;
     items.get(place).copied().ok_or_else(|| no_item(place, items.len()))
 }
 
 fn concat(n: &Node) -> Result {
+    let adds_axis = n.flag("new_axis", false);
+    if let Some(stack) = stack(n)? {
+        let axis = axis_of(n.int("axis", 0), n.rank(stack) - usize::from(!adds_axis))?;
+        let moved = n.move_axis(stack, 0, axis)?;
+        return if adds_axis { Ok(moved) } else { n.merge(moved, axis..axis + 2) };
+    }
     let mut items = items(n)?;
     let first = *items.first().ok_or_else(|| no_item(0, 0))?;
-    let adds_axis = n.flag("new_axis", false);
     let axis = axis_of(n.int("axis", 0), n.rank(first) + usize::from(adds_axis))?;
     if adds_axis {
         items = items.into_iter().map(|item| n.unsqueeze(item, &[axis])).collect::<Result<_>>()?;
