@@ -11,7 +11,7 @@ pub(super) fn with_conversions_fused(graph: &Graph) -> Option<Graph> {
     let dequantizes_data = |&id: &NodeId| {
         graph[id].is::<Dequantize>() && graph[id].present_operands().all(|x| graph.constant(x).is_none())
     };
-    graph.live_order().iter().find(|id| dequantizes_data(id))?;
+    graph.live_order().iter().find(|id| dequantizes_data(id) || !graph[**id].op().bodies().is_empty())?;
     // A graph that fails here cannot run at all, and should still be open to inspection.
     crate::session::clean_up(graph.clone(), &Rules::default()).ok()
 }
@@ -40,7 +40,7 @@ pub(crate) fn float_nodes(graph: &Graph) -> Vec<NodeId> {
 
 fn only_moves(graph: &Graph, node: &Node) -> bool {
     let changes_width = node.is::<Cast>() && node.ty().elem.is_float() && float_operands(graph, node).next().is_some();
-    changes_width || matches!(node.op().role(), Role::MovesValues | Role::JoinsValues)
+    changes_width || qcc_ir::flat::is_marker(node) || matches!(node.op().role(), Role::MovesValues | Role::JoinsValues)
 }
 
 /// The operands whose float values the node reads. A shape or a setting is not one.

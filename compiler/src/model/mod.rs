@@ -125,6 +125,8 @@ impl Model {
     pub fn float_ops(&self) -> Vec<String> {
         let fused = self.may_be_qdq.then(|| float_ops::with_conversions_fused(&self.graph)).flatten();
         let graph = fused.as_ref().unwrap_or(&self.graph);
+        let flat = graph.flattened();
+        let graph = flat.as_deref().unwrap_or(graph);
         float_nodes(graph).into_iter().map(|id| graph[id].name().into()).collect()
     }
 

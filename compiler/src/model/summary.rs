@@ -88,8 +88,8 @@ impl Summary {
     pub(super) fn of(model: &Model) -> Self {
         let graph = model.graph();
         let mut ops = BTreeMap::new();
-        for id in graph.order().into_iter().filter(|&id| !graph[id].operands().is_empty()) {
-            *ops.entry(graph[id].op().name().to_owned()).or_default() += 1;
+        for node in nodes(graph).filter(|node| !node.operands().is_empty()) {
+            *ops.entry(node.op().name().to_owned()).or_default() += 1;
         }
         let (mut weights, mut bits) = (BTreeMap::new(), 0);
         for tensor in distinct_constants(graph) {
@@ -134,10 +134,15 @@ impl Summary {
     }
 }
 
+/// The nodes of a graph and of its bodies.
+fn nodes(graph: &Graph) -> impl Iterator<Item = &qcc_ir::Node> {
+    graph.with_all_bodies().into_iter().flat_map(|graph| graph.order().into_iter().map(|id| &graph[id]))
+}
+
 /// Constants that share their bytes count once.
 fn distinct_constants(graph: &Graph) -> impl Iterator<Item = &Tensor> {
     let mut seen = HashSet::new();
-    let constants = graph.order().into_iter().filter_map(|id| graph.constant(id.value()));
+    let constants = nodes(graph).filter_map(|node| node.op_as().map(qcc_ir::ops::Constant::tensor));
     constants.filter(move |tensor| seen.insert(tensor.bytes().as_ptr_range()))
 }
 

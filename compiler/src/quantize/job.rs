@@ -13,7 +13,7 @@ use super::mode::Plan;
 use super::provenance::Provenance;
 use super::sampler::Calibration;
 use super::stages::{self, Builtin};
-use super::{Mode, QuantizeOptions, Quantized, Repair, profile, target};
+use super::{Mode, QuantizeOptions, Quantized, Repair, bodies, profile, target};
 use crate::{Compiler, Model};
 
 /// What a job is run for.
@@ -95,9 +95,11 @@ impl<'a> Job<'a> {
         let threads = rayon::ThreadPoolBuilder::new().num_threads(options.session.thread_count()).build();
         let threads = threads.map_err(|error| Error::new(ErrorKind::Run, error))?;
         let outcome = threads.install(|| {
-            let mut job = Job::new(compiler, options, goal, model.graph())?;
-            job.config.move_trained_grids |= target::moves_grids_of(&model, options);
-            work(&mut job, model.into_graph())
+            let moves_grids = target::moves_grids_of(&model, options);
+            let graph = bodies::for_stages(model.into_graph(), goal)?;
+            let mut job = Job::new(compiler, options, goal, &graph)?;
+            job.config.move_trained_grids |= moves_grids;
+            work(&mut job, graph)
         });
         outcome.map_err(|error| origin.blame(error))
     }
@@ -167,7 +169,7 @@ impl<'a> Job<'a> {
             self.warn(format!("{}: {}", quoted(&remark.node), remark.message));
         }
         Ok(Quantized {
-            model: graph.into(),
+            model: bodies::finished(graph)?.into(),
             remarks,
             recipe: self.config.recipe.clone(),
             mode: self.plan.mode,

@@ -1,5 +1,6 @@
 //! Quantizing a model. [`stages`] has the order of the work.
 
+mod bodies;
 mod check;
 mod half_edges;
 mod job;

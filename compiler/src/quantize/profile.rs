@@ -18,7 +18,7 @@ const VERSION: u32 = 1;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     model: Fingerprint,
-    ranges: Ranges,
+    pub(super) ranges: Ranges,
     pub(super) samples: Vec<SampleHash>,
 }
 

@@ -183,7 +183,8 @@ impl<'a> Calibration<'a> {
     pub fn with_first_shapes(&self, graph: &Graph) -> Result<Graph> {
         let inputs = self.inputs(&[self.order[0].index], &self.states)?;
         let shapes: Vec<_> = inputs.iter().map(|input| Binding::Shape(input.shape().to_vec())).collect();
-        Ok(graph.specialised(&shapes)?)
+        let run = |probe: Graph| self.compiler.session(&probe.into(), &self.options.session)?.run(&inputs);
+        super::bodies::with_measured_sizes(graph.specialised(&shapes)?, run)
     }
 
     pub fn has_labels(&self) -> bool {

@@ -60,10 +60,13 @@ impl Compiler {
         let _span = tracing::info_span!("report").entered();
         let (session, float) = (self.session(model, &options.session)?, self.session(float, &options.session)?);
         let steps = session.profile(&data.samples(session.inputs())?.get(0)?, options.timing / 2)?;
-        let graph = session.model().graph();
+        // The nodes of bodies are listed and measured like the others.
+        let flat = |model: &Model| Ok::<_, Error>(model.with_graph(model.graph().flattened()?.into_owned()));
+        let (own, float) = (flat(session.model())?, flat(float.model())?);
+        let graph = own.graph();
         let nodes: Vec<_> = graph.live_order().into_iter().filter(|id| graph.constant(id.value()).is_none()).collect();
         let (layers, layer_samples) =
-            layers::measure(self, [session.model(), float.model()], &nodes, data, &options.session)?;
+            layers::measure(self, [&own, &float], &nodes, data, &options.session)?;
         let (rows, lanes_width) = rows::rows(graph, &nodes, &layers, &steps);
 
         let (verdict, notes) = (Verdict::on(&evaluation), model.graph().metadata());

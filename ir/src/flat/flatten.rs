@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
+use super::rebind::Bind;
 use super::{BodyStart, CarriedAxes, IfEnd, LoopEnd, enter};
 use crate::graph::too_deep;
 use crate::limits::MAX_BODY_DEPTH;
@@ -25,30 +26,27 @@ impl Graph {
     /// An `if` whose condition is known, or of which only one body suits the operands, becomes that body.
     #[doc(hidden)]
     pub fn flattened(&self) -> Result<Cow<'_, Self>, Error> {
-        if self.is_nested() { self.flattened_with(|_, _| Ok(None)).map(Cow::Owned) } else { Ok(Cow::Borrowed(self)) }
+        if !self.is_nested() {
+            return Ok(Cow::Borrowed(self));
+        }
+        self.flattened_with(&|_, _| Ok(None)).map(Cow::Owned)
     }
 
-    /// Like [`flattened`](Self::flattened), where `bind` may give a value in place of each input.
-    pub(crate) fn flattened_with(
-        &self,
-        mut bind: impl FnMut(&mut Graph, NodeId) -> Result<Option<Value>, Error>,
-    ) -> Result<Self, Error> {
-        let is_nested = self.is_nested();
+    /// The flat form of this graph on the inputs that `bind` gives.
+    pub(crate) fn flattened_with(&self, bind: Bind<'_>) -> Result<Self, Error> {
         let mut flattener = Flattener::default();
-        if is_nested {
-            flattener.claim_names(self);
-        }
+        flattener.claim_names(self);
+        let mut position = 0;
         let mut flat = self.rebuilt(|new, id, operands| {
-            if self[id].is::<Input>()
-                && let Some(value) = bind(new, id)?
+            position += 1;
+            if position <= self.inputs().len()
+                && let Some(value) = bind(new, position - 1)?
             {
                 return Ok(Values::from_elem(value, 1));
             }
-            if is_nested { flattener.node(new, self, id, operands, &|name| name.into()) } else { new.copy_node(self, id, operands) }
+            flattener.node(new, self, id, operands, &|name| name.into())
         })?;
-        if is_nested {
-            flat.remove_dead();
-        }
+        flat.remove_dead();
         Ok(flat)
     }
 }

@@ -18,6 +18,7 @@ mod carried;
 mod flatten;
 mod markers;
 mod nest;
+mod rebind;
 
 pub use carried::CarriedAxes;
 pub use markers::{BodyCarried, BodyInput, BodyStart, IfEnd, LoopEnd};

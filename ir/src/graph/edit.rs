@@ -84,6 +84,20 @@ impl Graph {
         }
     }
 
+    /// States the shape that `value` was seen to have, in a graph that is only for estimates.
+    #[doc(hidden)]
+    pub fn assume_shape(&mut self, value: Value, shape: &[usize]) {
+        let ty = &mut self.nodes[value.node().0].types[value.index()];
+        *ty = ty.with_shape(shape);
+    }
+
+    /// Makes a node claim no more of its results than `like` does.
+    pub(crate) fn restate(&mut self, id: NodeId, like: &super::Node) {
+        let node = &mut self.nodes[id.0];
+        node.types.clone_from(&like.types);
+        node.fact.clone_from(&like.fact);
+    }
+
     /// Sets result types that are compatible with the inferred ones, as the text form states them.
     pub(crate) fn set_types(&mut self, id: NodeId, types: crate::Types) {
         self.nodes[id.0].types = types;

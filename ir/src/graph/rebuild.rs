@@ -85,11 +85,10 @@ impl Graph {
     ///
     /// An `if` whose condition is then known becomes the body that it picks.
     pub fn specialised(&self, bindings: &[Binding]) -> Result<Self, Error> {
-        let nested = self.nested()?;
-        let mut bindings = bindings.iter();
-        let flat = nested.flattened_with(|new, id| {
-            let (name, declared) = (nested.value_name(id.value()), nested[id].ty());
-            let (ty, value) = match bindings.next() {
+        let bind = |new: &mut Graph, position: usize| {
+            let input = self.inputs[position];
+            let (name, declared) = (self.value_name(input), self.ty(input));
+            let (ty, value) = match bindings.get(position) {
                 Some(Binding::Shape(shape)) => (declared.with_shape(shape), None),
                 Some(Binding::Value(tensor)) => (tensor.ty(), Some(tensor)),
                 _ => return Ok(None),
@@ -97,8 +96,11 @@ impl Graph {
             check_input(name, declared, &ty)?;
             let input = new.add_input(name, ty)?;
             Ok(Some(value.map_or(input, |tensor| new.add_constant(name, tensor.clone()))))
-        })?;
-        if flat.is_flat() && !self.is_flat() { Ok(flat.nested()?.into_owned()) } else { Ok(flat) }
+        };
+        if !self.is_nested() {
+            return self.rebound(&bind);
+        }
+        Ok(self.flattened_with(&bind)?.nested()?.into_owned())
     }
 
     /// Checks that there is one tensor for each input, of a type that fits it.

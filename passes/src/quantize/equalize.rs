@@ -145,6 +145,10 @@ impl Sizes {
 
     /// The sizes over all the samples that are not outliers.
     fn merged(mut samples: Vec<Self>) -> Self {
+        // A sample that does not reach a body gives its tensors no values.
+        if samples.iter().any(|sample| largest(&sample.peaks) > 0.0) {
+            samples.retain(|sample| largest(&sample.peaks) > 0.0);
+        }
         let usual = median(samples.iter().map(|sample| largest(&sample.peaks)).collect());
         samples.retain(|sample| largest(&sample.peaks) <= OUTLIER_REACH * usual || largest(&sample.peaks) == usual);
         let channels = 0..samples.first().map_or(0, |sample| sample.peaks.len());

@@ -20,6 +20,7 @@ mod recurrent;
 mod snapped_weights;
 mod source;
 mod spare;
+mod unreached;
 mod weights;
 
 #[doc(hidden)]
@@ -46,4 +47,6 @@ pub use source::{has_only_weights_quantized, is_quantized_dynamically};
 #[doc(hidden)]
 pub use spare::{FILLER_GAP, is_filler};
 pub use spare::{IsolateFillers, KeepInnerSteps, KeepSmallValues, StandardizeEdges};
+#[doc(hidden)]
+pub use unreached::SpareUnreached;
 pub use weights::RoundWeights;

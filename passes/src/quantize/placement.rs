@@ -49,6 +49,7 @@ impl Placement {
         for &id in order {
             let node = &graph[id];
             if node.is::<Input>()
+                || node.is::<qcc_ir::flat::BodyCarried>()
                 || (!node.is::<ShapeOf>()
                     && node.present_operands().any(|operand| carries_data.contains(&operand.node())))
             {

@@ -29,6 +29,7 @@ const BUILTIN: &[Builtin] = &[
     read::CHOOSE_MODE,
     read::SET_ASIDE,
     // Reshape the float graph so that it survives grids.
+    prepare::SPARE_UNREACHED,
     prepare::CONFORM,
     prepare::FORESEE_REFUSALS,
     prepare::ISOLATE_FILLERS,

@@ -3,13 +3,25 @@
 use qcc_ir::Graph;
 use qcc_ir::settings::Selector;
 use qcc_passes::quantize::{
-    Conform, Equalize, Io, IsolateFillers, KeepInnerSteps, KeepSmallValues, PrepareStatic, Sampler, StandardizeEdges,
+    Conform, Equalize, Io, IsolateFillers, KeepInnerSteps, KeepSmallValues, PrepareStatic, Sampler, SpareUnreached, StandardizeEdges,
     has_attention,
 };
 
 use super::{Builtin, has_ranges};
 use crate::quantize::job::{Goal, Job};
 use crate::quantize::{Mode, Repair, recipe, target};
+
+pub(super) const SPARE_UNREACHED: Builtin = Builtin {
+    name: "spare-unreached",
+    summary: "Gives the layers of a branch or a loop that no sample reaches integer weights only",
+    applies: |graph, job| {
+        job.plan.has_ranges && graph.is_flat() && (job.samples().is_some() || job.options.profile.is_some())
+    },
+    run: |graph, job, context| {
+        let profile = job.options.profile.as_ref().map(|profile| &profile.ranges);
+        Ok(context.run(&SpareUnreached::new(job.config(), job.samples(), profile), graph)?)
+    },
+};
 
 pub(super) const CONFORM: Builtin = Builtin {
     name: "conform",

@@ -33,6 +33,10 @@ fn edges(bin: u16) -> [f32; 2] {
 impl Statistics {
     /// The statistics of one sample. Values that are not finite are left out.
     pub fn of(values: &[f32]) -> Self {
+        // A sample that does not reach the tensor says nothing about it.
+        if values.is_empty() {
+            return Self::default();
+        }
         let (min, max) = extremes(values);
         let mut counts = vec![0u32; BIN_COUNT];
         // Whole runs, a prime number of them apart, so that every channel has its share.

@@ -39,7 +39,8 @@ fn probe<T: Summary>(
         return Ok(totals);
     }
     let mut needed = graph.clone();
-    if config.states.is_empty() {
+    // A body is only known as one while its end is needed.
+    if config.states.is_empty() && !graph.is_flat() {
         needed.take_outputs();
     }
     let digest = |_, tensors: &[Tensor]| tensors.iter().map(T::of).collect::<Vec<_>>();

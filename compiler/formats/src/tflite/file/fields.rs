@@ -101,6 +101,10 @@ tables! {
     mirror_pad = 77 { SYMMETRIC @ 0: u8 = 0 }
     batch_matmul = 101 { TRANSPOSE_LEFT @ 0: u8 = 0, TRANSPOSE_RIGHT @ 1: u8 = 0 }
     cumsum = 102 { EXCLUSIVE @ 0: u8 = 0, REVERSE @ 1: u8 = 0 }
+    if_options { THEN @ 0: i32 = 0, ELSE @ 1: i32 = 0 }
+    while_options { CONDITION @ 0: i32 = 0, BODY @ 1: i32 = 0 }
+    call_once { SUBGRAPH @ 0: i32 = 0 }
+    var_handle { CONTAINER @ 0, NAME @ 1 }
     gelu = 116 { APPROXIMATE @ 0: u8 = 0 }
 }
 

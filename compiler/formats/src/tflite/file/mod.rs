@@ -13,7 +13,7 @@ mod write;
 pub use builtin::Builtin;
 pub use draft::{Draft, DraftOperator, DraftTensor, Options};
 pub use flatbuffer::{Field, Table};
-pub use read::{Code, File, OperatorEntry, TensorEntry};
+pub use read::{Code, File, OperatorEntry, Subgraph, TensorEntry};
 
 use indexmap::IndexMap;
 use qcc_ir::DType;

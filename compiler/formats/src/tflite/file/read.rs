@@ -1,4 +1,4 @@
-//! Reading the first subgraph of a file into lists whose indices are all in range.
+//! Reading the first subgraph of a file, and those that it calls, into lists whose indices are all in range.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use qcc_ir::limits::MAX_NODES;
 
 use super::fields::{
-    buffer, metadata, model, operator, operator_code, quantization, signature, signature_entry, sparse_indices,
+    buffer, call_once, if_options, while_options, metadata, model, operator, operator_code, quantization, signature, signature_entry, sparse_indices,
     sparse_level, sparsity, subgraph, tensor,
 };
 use super::flatbuffer::{Field, Link, OutOfBounds, Table};
@@ -17,12 +17,21 @@ use crate::constants::MAX_EXPANSION;
 use qcc_ir::diagnostic::{Error, ErrorKind, Result};
 
 pub struct File<'a> {
+    /// Those of the first subgraph, and then of the others.
     pub tensors: Vec<TensorEntry>,
     pub operators: Vec<OperatorEntry<'a>>,
     pub inputs: Vec<usize>,
     pub outputs: Vec<usize>,
+    /// The subgraphs that operators call, by their numbers.
+    pub subgraphs: IndexMap<i32, Subgraph<'a>>,
     pub signatures: Vec<Signature>,
     pub metadata: IndexMap<String, &'a [u8]>,
+}
+
+pub struct Subgraph<'a> {
+    pub operators: Vec<OperatorEntry<'a>>,
+    pub inputs: Vec<usize>,
+    pub outputs: Vec<usize>,
 }
 
 pub struct TensorEntry {
@@ -58,6 +67,19 @@ pub struct OperatorEntry<'a> {
     pub custom_options: &'a [u8],
 }
 
+impl OperatorEntry<'_> {
+    /// The numbers of the subgraphs that it calls.
+    pub fn callees(&self) -> Result<Vec<i32>> {
+        let fields = match self.code {
+            Code::Builtin(Builtin::IF) => &[if_options::THEN, if_options::ELSE][..],
+            Code::Builtin(Builtin::WHILE) => &[while_options::CONDITION, while_options::BODY],
+            Code::Builtin(Builtin::CALL_ONCE) => &[call_once::SUBGRAPH],
+            _ => &[],
+        };
+        fields.iter().map(|&field| Ok(self.options.get(field)?)).collect()
+    }
+}
+
 impl From<OutOfBounds> for Error {
     fn from(_: OutOfBounds) -> Self {
         damaged("it points past its own end")
@@ -85,11 +107,21 @@ impl<'a> File<'a> {
         let mut reader = Reader { file_size: bytes.len(), allowance: bytes.len().saturating_mul(MAX_EXPANSION) };
         let buffers = reader.each(root, model::BUFFERS, Reader::buffer)?;
         let codes = reader.each(root, model::OPERATOR_CODES, Reader::code)?;
-        let main = root.tables(model::SUBGRAPHS)?.next().ok_or_else(|| damaged("it holds no graph"))??;
-        let tensors = reader.each(main, subgraph::TENSORS, |reader, table| reader.tensor(table, &buffers))?;
+        let tables = reader.each(root, model::SUBGRAPHS, |_, table| Ok(table))?;
+        let main = *tables.first().ok_or_else(|| damaged("it holds no graph"))?;
+        let mut tensors = Vec::new();
+        let Subgraph { operators, inputs, outputs } = reader.subgraph(main, &buffers, &codes, &mut tensors)?;
         let count = tensors.len();
-        let operators =
-            reader.each(main, subgraph::OPERATORS, |reader, table| reader.operator(table, &codes, count))?;
+        let mut subgraphs = IndexMap::new();
+        let mut pending = callees(&operators)?;
+        while let Some(number) = pending.pop() {
+            if !subgraphs.contains_key(&number) {
+                let table = *pick(&tables, number as u32, "subgraph")?;
+                let subgraph = reader.subgraph(table, &buffers, &codes, &mut tensors)?;
+                pending.extend(callees(&subgraph.operators)?);
+                subgraphs.insert(number, subgraph);
+            }
+        }
         let signatures = reader.each(root, model::SIGNATURES, |reader, table| reader.signature(table, count))?;
         let mut entries = IndexMap::new();
         for entry in root.tables(model::METADATA)? {
@@ -98,10 +130,12 @@ impl<'a> File<'a> {
             reader.spend(data.len())?;
             entries.insert(reader.text(entry, metadata::NAME)?, data);
         }
-        let inputs = reader.tensor_indices(main, subgraph::INPUTS, count)?;
-        let outputs = reader.tensor_indices(main, subgraph::OUTPUTS, count)?;
-        Ok(Self { tensors, operators, inputs, outputs, signatures, metadata: entries })
+        Ok(Self { tensors, operators, inputs, outputs, subgraphs, signatures, metadata: entries })
     }
+}
+
+fn callees(operators: &[OperatorEntry<'_>]) -> Result<Vec<i32>> {
+    Ok(operators.iter().map(OperatorEntry::callees).collect::<Result<Vec<_>>>()?.concat())
 }
 
 fn pick<'a, T>(items: &'a [T], index: u32, what: &str) -> Result<&'a T> {
@@ -152,6 +186,27 @@ impl Reader {
 
     fn tensor_indices(&mut self, table: Table<'_>, field: Link, count: usize) -> Result<Vec<usize>> {
         self.list(table, field)?.into_iter().map(|index| tensor_index(index, count)).collect()
+    }
+
+    /// Reads a subgraph, and adds its tensors to `tensors`, which its indices then refer to.
+    fn subgraph<'a>(
+        &mut self,
+        table: Table<'a>,
+        buffers: &[Range<usize>],
+        codes: &[Code],
+        tensors: &mut Vec<TensorEntry>,
+    ) -> Result<Subgraph<'a>> {
+        let own = self.each(table, subgraph::TENSORS, |reader, table| reader.tensor(table, buffers))?;
+        let (first, count) = (tensors.len(), own.len());
+        tensors.extend(own);
+        let mut operators = self.each(table, subgraph::OPERATORS, |reader, table| reader.operator(table, codes, count))?;
+        // Subgraphs may share their lists, which take no bytes of their own then.
+        self.spend(count + operators.len())?;
+        let mut inputs = self.tensor_indices(table, subgraph::INPUTS, count)?;
+        let mut outputs = self.tensor_indices(table, subgraph::OUTPUTS, count)?;
+        let of_operators = operators.iter_mut().flat_map(|entry| entry.inputs.iter_mut().flatten().chain(&mut entry.outputs));
+        of_operators.chain(&mut inputs).chain(&mut outputs).for_each(|index| *index += first);
+        Ok(Subgraph { operators, inputs, outputs })
     }
 
     fn buffer(&mut self, table: Table<'_>) -> Result<Range<usize>> {

@@ -1,4 +1,4 @@
-//! MediaPipe's custom operators. Their options are C structures of 32-bit words.
+//! The custom operators, and those of MediaPipe among them. Its options are C structures of 32-bit words.
 
 use qcc_ir::ops::{ArgExtreme, Binary, BinaryKind, Concat, MaxPool, Pad, PadMode, Padding, Slice, Where, Window};
 use qcc_ir::{Clamp, DType, Dim, ElemType, Tensor, Value};
@@ -8,7 +8,8 @@ use super::site::{Site, clamp, invalid, size, unsupported};
 use super::table::Import;
 use qcc_ir::diagnostic::Result;
 
-pub(super) const OPERATORS: [(&str, Import); 3] = [
+pub(super) const OPERATORS: [(&str, Import); 4] = [
+    ("TFLite_Detection_PostProcess", super::detection::post_process),
     ("Convolution2DTransposeBias", transpose_conv_bias),
     ("MaxPoolingWithArgmax2D", max_pool_with_places),
     ("MaxUnpooling2D", max_unpool),

@@ -251,9 +251,13 @@ pub(super) fn arg_extreme(site: &mut Site<'_, '_>, smallest: bool) -> Result<()>
 }
 
 pub(super) fn top_k(site: &mut Site<'_, '_>) -> Result<()> {
-    let (x, count) = (site.input(0)?, size(site.int(1, "a count")?)?);
-    let x = site.real(x)?;
-    let found = site.add(TopK::new(axis(-1, site.ty(x).rank())?, count, false), &[x])?.node();
+    let x = site.real_input(0)?;
+    let last = axis(-1, site.ty(x).rank())?;
+    let count = site.input(1)?;
+    let found = match site.known_int(count) {
+        Some(count) => site.add(TopK::new(last, size(count)?, false), &[x])?.node(),
+        None => site.add(TopK::new(last, 0, false), &[x, count])?.node(),
+    };
     (0..site.output_count().min(2)).try_for_each(|position| site.define(position, found.result(position)))
 }
 

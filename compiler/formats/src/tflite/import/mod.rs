@@ -1,24 +1,31 @@
 //! From a TFLite file to a graph. Integer operators stay integer, and no weight changes value.
 
+mod control;
 mod custom;
+mod detection;
 mod elementwise;
 mod extras;
 mod layers;
 mod lstm;
 mod movement;
 mod scattering;
+mod selection;
 mod site;
 mod slicing;
 mod table;
 mod tensors;
+mod variables;
+mod windows;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
 pub(super) use extras::notes;
 use indexmap::{IndexMap, IndexSet};
+use qcc_ir::limits::MAX_NODES;
 use qcc_ir::{Dim, Graph, Value, nearest_names};
 use site::Site;
+use variables::{Changing, Variables};
 
 use super::file::{Builtin, Code, File, OperatorEntry};
 use crate::LoadOptions;
@@ -29,13 +36,22 @@ pub fn load(path: &Path, options: &LoadOptions) -> Result<Graph> {
     let bytes = map(path)?;
     let file = File::read((*bytes).as_ref())?;
     let outputs = chosen_outputs(&file, &options.cut_at)?;
-    let operators = operators_needed_for(&file, &outputs);
-    refuse_unsupported(&file, &operators)?;
+    let wanted: Vec<_> = outputs.values().copied().collect();
+    refuse_unsupported(&file, &wanted)?;
     let import = |free_batch| {
-        let mut importer = Importer::new(&file, &bytes);
-        importer.add_inputs(options, free_batch)?;
-        operators.iter().try_for_each(|entry| Site::import(&mut importer, entry))?;
-        importer.finish(&outputs)
+        let mut changing = Changing::new();
+        let mut imported = 0;
+        loop {
+            let mut importer = Importer::new(&file, &bytes, imported);
+            importer.add_inputs(options, free_batch)?;
+            importer.variables.add_inputs(&mut importer.graph, &changing)?;
+            let outcome = importer.add_operators(&file.operators, &wanted);
+            if importer.variables.found.is_empty() {
+                return outcome.and_then(|()| importer.finish(&outputs));
+            }
+            changing.extend(importer.variables.found);
+            imported = importer.imported;
+        }
     };
     // Some operators need every size, and then the batch keeps the size that the file stores.
     let has_free_batch = file.inputs.iter().any(|&index| file.tensors[index].free_shape.first() == Some(&-1));
@@ -64,7 +80,8 @@ fn chosen_outputs(file: &File<'_>, cut_at: &[String]) -> Result<IndexMap<String,
     }
     let computed = file.operators.iter().flat_map(|entry| &entry.outputs);
     let mut known: IndexMap<_, _> = computed.map(|&index| (tensors::node_name(file, index), index)).collect();
-    known.extend((0..file.tensors.len()).map(|index| (tensors::name(file, index), index)));
+    // A name in the first subgraph wins over the same in another.
+    known.extend((0..file.tensors.len()).rev().map(|index| (tensors::name(file, index), index)));
     let find = |wanted: &String| match known.get(wanted) {
         Some(&index) => Ok((wanted.clone(), index)),
         None => Err(Error::options(format!("there is no tensor {} to cut at", quoted(wanted)))
@@ -74,13 +91,15 @@ fn chosen_outputs(file: &File<'_>, cut_at: &[String]) -> Result<IndexMap<String,
 }
 
 /// A file lists its operators in the order in which they run.
-fn operators_needed_for<'a>(file: &'a File<'a>, outputs: &IndexMap<String, usize>) -> Vec<&'a OperatorEntry<'a>> {
-    let mut is_read = vec![false; file.tensors.len()];
-    outputs.values().for_each(|&index| is_read[index] = true);
+fn operators_needed_for<'a>(operators: &'a [OperatorEntry<'a>], outputs: &[usize], has_variables: bool) -> Vec<&'a OperatorEntry<'a>> {
+    use Builtin::{ASSIGN_VARIABLE, CALL_ONCE, IF, WHILE};
+    let mut read: HashSet<_> = outputs.iter().copied().collect();
     let mut needed = Vec::new();
-    for entry in file.operators.iter().rev() {
-        if entry.outputs.iter().any(|&index| is_read[index]) {
-            entry.inputs.iter().flatten().for_each(|&index| is_read[index] = true);
+    for entry in operators.iter().rev() {
+        let may_assign = matches!(entry.code, Code::Builtin(ASSIGN_VARIABLE | CALL_ONCE))
+            || (has_variables && matches!(entry.code, Code::Builtin(IF | WHILE)));
+        if may_assign || entry.outputs.iter().any(|index| read.contains(index)) {
+            read.extend(entry.inputs.iter().flatten());
             needed.push(entry);
         }
     }
@@ -97,8 +116,19 @@ fn described(code: &Code) -> String {
     }
 }
 
-fn refuse_unsupported(file: &File<'_>, operators: &[&OperatorEntry<'_>]) -> Result<()> {
+/// The operators of every subgraph.
+fn all_operators<'a>(file: &'a File<'a>) -> impl Iterator<Item = &'a OperatorEntry<'a>> {
+    file.operators.iter().chain(file.subgraphs.values().flat_map(|subgraph| &subgraph.operators))
+}
+
+fn has_variables(file: &File<'_>) -> bool {
+    all_operators(file).any(|entry| matches!(entry.code, Code::Builtin(Builtin::VAR_HANDLE)))
+}
+
+/// Lists what the first subgraph lacks. What another lacks is refused when an operator calls it.
+fn refuse_unsupported(file: &File<'_>, outputs: &[usize]) -> Result<()> {
     const MOST_SHOWN: usize = 12;
+    let operators = operators_needed_for(&file.operators, outputs, has_variables(file));
     let lacking = |entry: &OperatorEntry<'_>| table::importer(&entry.code).is_none().then(|| described(&entry.code));
     let Some(first) = operators.iter().find(|entry| lacking(entry).is_some()) else { return Ok(()) };
     let kinds: BTreeSet<_> = operators.iter().filter_map(|entry| lacking(entry)).collect();
@@ -112,7 +142,7 @@ fn refuse_unsupported(file: &File<'_>, operators: &[&OperatorEntry<'_>]) -> Resu
         let read: HashSet<_> = operators.iter().flat_map(|entry| entry.inputs.iter().flatten()).collect();
         read.into_iter().map(|&index| file.tensors[index].data.len()).sum()
     };
-    if 2 * weight_bytes(&operators_needed_for(file, &cut)) < weight_bytes(operators) {
+    if 2 * weight_bytes(&operators_needed_for(&file.operators, &Vec::from_iter(cut.into_values()), false)) < weight_bytes(&operators) {
         return Err(error.with_help("convert the model without these"));
     }
     let names: Vec<_> = cut.into_keys().collect();
@@ -130,13 +160,39 @@ struct Importer<'a> {
     values: HashMap<usize, Value>,
     /// The tensors that `QUANTIZE` reads or writes. Among 32-bit ones, only these have a scale that means a grid.
     requantized: HashSet<usize>,
+    has_variables: bool,
+    variables: Variables,
+    /// The numbers of the subgraphs that are being imported, the outermost first.
+    callers: Vec<i32>,
+    /// How many operators have been imported. Subgraphs that call each other can stand for vastly many.
+    imported: usize,
 }
 
 impl<'a> Importer<'a> {
-    fn new(file: &'a File<'a>, bytes: &'a SharedBytes) -> Self {
-        let conversions = file.operators.iter().filter(|entry| matches!(entry.code, Code::Builtin(Builtin::QUANTIZE)));
+    fn new(file: &'a File<'a>, bytes: &'a SharedBytes, imported: usize) -> Self {
+        let conversions = all_operators(file).filter(|entry| matches!(entry.code, Code::Builtin(Builtin::QUANTIZE)));
         let requantized = conversions.flat_map(|entry| entry.inputs.iter().flatten().chain(&entry.outputs));
-        Self { file, bytes, graph: Graph::new(), values: HashMap::new(), requantized: requantized.copied().collect() }
+        Self {
+            file,
+            bytes,
+            graph: Graph::new(),
+            values: HashMap::new(),
+            requantized: requantized.copied().collect(),
+            has_variables: has_variables(file),
+            variables: Variables::default(),
+            callers: Vec::new(),
+            imported,
+        }
+    }
+
+    /// Imports those of a subgraph's operators that the tensors `outputs` need.
+    fn add_operators(&mut self, operators: &'a [OperatorEntry<'a>], outputs: &[usize]) -> Result<()> {
+        self.imported += operators.len().max(1);
+        if self.imported > MAX_NODES {
+            return Err(site::invalid(format!("with its subgraphs, the model is past the limit of {MAX_NODES} nodes")));
+        }
+        let needed = operators_needed_for(operators, outputs, self.has_variables);
+        needed.into_iter().try_for_each(|entry| Site::import(self, entry))
     }
 
     fn add_inputs(&mut self, options: &LoadOptions, free_batch: bool) -> Result<()> {
@@ -168,6 +224,7 @@ impl<'a> Importer<'a> {
             let value = self.value(index)?;
             self.graph.add_output(name, value);
         }
+        self.variables.add_outputs(&mut self.graph)?;
         self.graph.remove_dead();
         self.graph.verify()?;
         Ok(self.graph)

@@ -13,10 +13,10 @@ use crate::tflite::file::{Field, OperatorEntry, Table};
 use qcc_ir::diagnostic::{Error, ErrorKind, Result};
 
 pub(super) struct Site<'a, 'f> {
-    importer: &'a mut Importer<'f>,
-    entry: &'a OperatorEntry<'f>,
+    pub importer: &'a mut Importer<'f>,
+    pub entry: &'a OperatorEntry<'f>,
     pub options: Table<'f>,
-    name: String,
+    pub name: String,
     newest: Option<NodeId>,
 }
 
@@ -59,7 +59,8 @@ pub(super) fn needs_sizes(what: &str) -> Error {
 
 impl<'a, 'f> Site<'a, 'f> {
     pub fn import(importer: &'a mut Importer<'f>, entry: &'a OperatorEntry<'f>) -> Result<()> {
-        let name = node_name(importer.file, entry.outputs[0]);
+        let first = entry.outputs.first();
+        let name = first.map_or_else(|| described(&entry.code), |&index| node_name(importer.file, index));
         let import = table::importer(&entry.code).ok_or_else(|| unsupported(described(&entry.code)))?;
         let mut site = Self { importer, entry, options: entry.options, name, newest: None };
         import(&mut site).map_err(|error| error.within(described(&entry.code)).at_node(site.name))
@@ -81,7 +82,7 @@ impl<'a, 'f> Site<'a, 'f> {
         self.entry.outputs.len()
     }
 
-    fn tensor_index(&self, position: usize) -> Result<usize> {
+    pub fn tensor_index(&self, position: usize) -> Result<usize> {
         Ok(self.entry.inputs.get(position).copied().flatten().ok_or(OpError::MissingOperand { index: position })?)
     }
 
@@ -279,7 +280,10 @@ impl<'a, 'f> Site<'a, 'f> {
     pub fn define(&mut self, position: usize, value: Value) -> Result<()> {
         let index = self.entry.outputs[position];
         let value = self.convert(value, self.importer.elem(index)?)?;
-        if self.newest == Some(value.node()) {
+        if self.newest == Some(value.node()) && qcc_ir::flat::is_marker(&self.graph()[value.node()]) {
+            self.importer.graph.rename_node(value.node(), &self.name);
+            self.importer.graph.rename_value(value, &node_name(self.importer.file, index));
+        } else if self.newest == Some(value.node()) {
             self.importer.graph.rename_node(value.node(), &node_name(self.importer.file, index));
         }
         match self.importer.values.insert(index, value) {

@@ -1,14 +1,14 @@
 //! Operators that take parts of a tensor.
 
 use qcc_ir::limits::MAX_RANK;
-use qcc_ir::ops::{Gather, GatherNd, Slice};
-use qcc_ir::{Dim, Value};
+use qcc_ir::ops::{Binary, Gather, GatherNd, Slice};
+use qcc_ir::{Dim, Tensor, Value};
 
 use super::site::{Site, axis, invalid, size};
 use crate::tflite::file::fields::{gather, pack, strided_slice};
 use qcc_ir::diagnostic::Result;
 
-const OPEN_END: i64 = i32::MAX as i64;
+pub(super) const OPEN_END: i64 = i32::MAX as i64;
 
 /// The cuts of one slice, gathered axis by axis.
 #[derive(Default)]
@@ -32,7 +32,16 @@ impl Cuts {
     }
 }
 
+/// Whether the inputs after the first, which say where to cut, are known.
+fn knows_bounds(site: &mut Site<'_, '_>) -> Result<bool> {
+    let bounds = [site.input(1)?, site.input(2)?];
+    Ok(bounds.iter().all(|&bound| site.graph().known(bound).is_some()))
+}
+
 pub(super) fn slice(site: &mut Site<'_, '_>) -> Result<()> {
+    if !knows_bounds(site)? {
+        return super::windows::slice(site);
+    }
     let (x, starts, sizes) = (site.input(0)?, site.ints(1, "a slice's start")?, site.ints(2, "a slice's size")?);
     let mut cuts = Cuts::default();
     for (axis, (start, length)) in starts.into_iter().zip(sizes).enumerate() {
@@ -45,10 +54,11 @@ pub(super) fn slice(site: &mut Site<'_, '_>) -> Result<()> {
 
 pub(super) fn strided_slice(site: &mut Site<'_, '_>) -> Result<()> {
     use strided_slice::{BEGIN_MASK, ELLIPSIS_MASK, END_IS_OFFSET, END_MASK, NEW_AXIS_MASK, SHRINK_MASK};
-    let (x, options) = (site.input(0)?, site.options);
-    let (starts, ends) = (site.ints(1, "a slice's start")?, site.ints(2, "a slice's end")?);
-    let (steps, count, rank) = (site.ints(3, "a slice's step")?, starts.len(), site.ty(x).rank());
-    if ends.len() != count || steps.len() != count || count > 2 * MAX_RANK {
+    let (mut x, options) = (site.input(0)?, site.options);
+    let steps = site.ints(3, "a slice's step")?;
+    let (count, rank) = (steps.len(), site.ty(x).rank());
+    let bounds = [site.input(1)?, site.input(2)?];
+    if bounds.iter().any(|&bound| site.ty(bound).fixed_shape() != Some(vec![count])) || count > 2 * MAX_RANK {
         return Err(invalid("it needs a start, an end and a step for each axis"));
     }
     let (open_starts, open_ends) = (options.get(BEGIN_MASK)?, options.get(END_MASK)?);
@@ -59,7 +69,19 @@ pub(super) fn strided_slice(site: &mut Site<'_, '_>) -> Result<()> {
     // For each axis of the result, the operand's axis that it comes from, unless it is new.
     let (mut cuts, mut sources, mut next) = (Cuts::default(), Vec::new(), 0);
     for position in 0..count {
-        let (start, step) = (starts[position], steps[position]);
+        let step = steps[position];
+        let (first, last) = if step > 0 { (0, OPEN_END) } else { (-1, -OPEN_END) };
+        let mut start = site.entry_of(1, position)?;
+        let mut end = site.entry_of(2, position)?;
+        if options.flag(END_IS_OFFSET)? {
+            end = site.add(Binary::ADD, &[start, end])?;
+        }
+        if is_set(open_starts, position) {
+            start = site.constant(Tensor::scalar(if is_set(shrunk, position) { 0 } else { first }));
+        }
+        if is_set(open_ends, position) {
+            end = site.constant(Tensor::scalar(last));
+        }
         if is_set(ellipsis, position) {
             let later = (position + 1..count).filter(|&later| !is_set(added, later)).count();
             let end = rank.saturating_sub(later).max(next);
@@ -68,20 +90,21 @@ pub(super) fn strided_slice(site: &mut Site<'_, '_>) -> Result<()> {
         } else if is_set(added, position) {
             sources.push(None);
         } else if is_set(shrunk, position) {
-            let start = if is_set(open_starts, position) { 0 } else { start };
-            cuts.add(next, start, if start == -1 { OPEN_END } else { start.saturating_add(1) }, 1);
+            match site.known_int(start) {
+                Some(start) => cuts.add(next, start, if start == -1 { OPEN_END } else { start.saturating_add(1) }, 1),
+                None => {
+                    let place = site.reshaped(start, &[1.into()])?;
+                    x = site.add(Gather::new(next), &[x, place])?;
+                }
+            }
             next += 1;
         } else {
-            let (first, last) = if step > 0 { (0, OPEN_END) } else { (-1, -OPEN_END) };
-            let end = ends[position].saturating_add(if options.flag(END_IS_OFFSET)? { start } else { 0 });
-            let start = if is_set(open_starts, position) { first } else { start };
-            let end = if is_set(open_ends, position) { last } else { end };
             // A backward walk from before the first element takes nothing, where the IR's starts at that element.
-            let starts_outside = step < 0 && site.size_of(x, next).is_ok_and(|size| start < -(size as i64));
-            if starts_outside {
-                cuts.add(next, 0, 0, 1)
-            } else {
-                cuts.add(next, start, end, step)
+            let starts_outside = |start: i64| step < 0 && site.size_of(x, next).is_ok_and(|size| start < -(size as i64));
+            match site.known_int(start).zip(site.known_int(end)) {
+                Some((start, _)) if starts_outside(start) => cuts.add(next, 0, 0, 1),
+                Some((start, end)) => cuts.add(next, start, end, step),
+                None => x = site.between(x, next, [start, end], step)?,
             }
             sources.push(Some(next));
             next += 1;

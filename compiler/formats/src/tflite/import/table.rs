@@ -4,7 +4,7 @@ use qcc_ir::Clamp;
 use qcc_ir::ops::{BinaryKind, ReduceKind, UnaryKind};
 
 use super::site::Site;
-use super::{custom, elementwise as each, layers, lstm, movement as moves, scattering, slicing};
+use super::{control, custom, elementwise as each, layers, lstm, movement as moves, scattering, selection, slicing, variables, windows};
 use crate::tflite::file::fields::{add, div, mul, sub};
 use crate::tflite::file::{Builtin, Code};
 use qcc_ir::diagnostic::Result;
@@ -134,6 +134,19 @@ fn builtin_importer(builtin: Builtin) -> Option<Import> {
         UNSORTED_SEGMENT_PROD => |site| scattering::segments(site, BinaryKind::Mul),
         UNSORTED_SEGMENT_MAX => |site| scattering::segments(site, BinaryKind::Max),
         UNSORTED_SEGMENT_MIN => |site| scattering::segments(site, BinaryKind::Min),
+        DYNAMIC_UPDATE_SLICE => windows::update,
+
+        WHERE => selection::places,
+        UNIQUE => selection::unique,
+        NON_MAX_SUPPRESSION_V4 => |site| selection::suppress(site, false),
+        NON_MAX_SUPPRESSION_V5 => |site| selection::suppress(site, true),
+
+        IF => control::branch,
+        WHILE => control::repeat,
+        CALL_ONCE => variables::start,
+        VAR_HANDLE => variables::handle,
+        READ_VARIABLE => variables::read,
+        ASSIGN_VARIABLE => variables::assign,
         _ => return None,
     })
 }
