@@ -1,5 +1,6 @@
 //! The traits that a back end implements.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -139,5 +140,22 @@ impl StepProfile {
     /// A step with no multiply-adds.
     pub fn new(node: impl Into<String>, op: impl Into<String>, kernel: impl Into<String>, time: Duration) -> Self {
         Self { node: node.into(), op: op.into(), kernel: kernel.into(), macs: 0, time, fallback: None }
+    }
+
+    /// One step for each node and kernel among `steps`, as for a body that has run several times.
+    pub fn summed(steps: Vec<Self>) -> Vec<Self> {
+        let mut places = HashMap::new();
+        let mut totals: Vec<Self> = Vec::new();
+        for step in steps {
+            let place = *places.entry((step.node.clone(), step.kernel.clone())).or_insert(totals.len());
+            match totals.get_mut(place) {
+                Some(total) => {
+                    total.time += step.time;
+                    total.macs += step.macs;
+                }
+                None => totals.push(step),
+            }
+        }
+        totals
     }
 }

@@ -43,7 +43,8 @@ impl Analysis {
             let node = &graph[id];
             positions.insert(id, value_count);
             value_count += node.types().len();
-            if node.is::<Input>() || node.types().iter().any(|ty| ty.element_count().is_none()) {
+            let has_bodies = !node.op().bodies().is_empty();
+            if node.is::<Input>() || has_bodies || node.types().iter().any(|ty| ty.element_count().is_none()) {
                 continue;
             }
             let deeper = |depth: usize, value: Value| Some(depth.max(constant_depths.get(&value.node())? + 1));

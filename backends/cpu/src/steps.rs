@@ -1,5 +1,6 @@
 //! The steps, one file for each kind of layer.
 
+pub(crate) mod control;
 pub(crate) mod elementwise;
 pub(crate) mod fake_quant;
 pub(crate) mod float;
@@ -17,5 +18,6 @@ pub(crate) mod recurrent;
 pub(crate) mod reduce;
 pub(crate) mod reference;
 pub(crate) mod resize;
+pub(crate) mod selection;
 pub(crate) mod table;
 pub(crate) mod transformer;

@@ -40,9 +40,27 @@ impl Compiled {
 
     /// A program for inputs like these.
     pub fn new(general: &Graph, backend: &Arc<dyn Backend>, inputs: &[Tensor], threads: usize) -> Result<Self> {
-        let _span = tracing::info_span!("compile", name = %backend.name()).entered();
         check_shapes(general, inputs)?;
-        let (mut graph, bindings) = specialise(general, inputs)?;
+        let (graph, bindings) = specialise(general, inputs)?;
+        Self::bound(general, graph, bindings, backend, inputs, threads)
+    }
+
+    /// A program for inputs of these shapes, whatever their values.
+    pub fn for_shapes(general: &Graph, backend: &Arc<dyn Backend>, inputs: &[Tensor], threads: usize) -> Result<Self> {
+        let bindings: Vec<_> = inputs.iter().map(|input| Binding::Shape(input.shape().into())).collect();
+        Self::bound(general, general.specialised(&bindings)?, bindings, backend, inputs, threads)
+    }
+
+    /// `graph` is `general` with these bindings.
+    fn bound(
+        general: &Graph,
+        mut graph: Graph,
+        bindings: Vec<Binding>,
+        backend: &Arc<dyn Backend>,
+        inputs: &[Tensor],
+        threads: usize,
+    ) -> Result<Self> {
+        let _span = tracing::info_span!("compile", name = %backend.name()).entered();
         let is_same = |(&input, binding): (&Value, &Binding)| {
             matches!(binding, Binding::Shape(_)) && general.ty(input).fixed_shape().is_some()
         };

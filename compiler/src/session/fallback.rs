@@ -1,6 +1,7 @@
 //! Letting the CPU run the nodes that a back end refuses.
 
 mod cut;
+mod driven;
 mod manifest;
 mod sized_late;
 
@@ -8,13 +9,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use cut::{Cut, Part};
+use driven::{Driven, has_heavy_bodies};
 use manifest::Manifest;
 use qcc_backend::{
     Backend, CompileOptions, EmittedFile, Error, Executor, Program, StatefulExecutor, StepProfile, expand_unsupported,
 };
 use qcc_ir::diagnostic::quoted;
 use qcc_ir::settings::Rules;
-use qcc_ir::{Graph, Tensor, Value};
+use qcc_ir::{Graph, NodeId, Tensor, Value};
 
 /// A back end that takes every node, and gives `cpu` those that `preferred` refuses.
 #[derive(Clone)]
@@ -53,20 +55,29 @@ impl WithFallback {
             let program = self.preferred.compile(&graph, options)?;
             return Ok(Arc::new(Uncut { graph, backend: self.name().to_owned(), program }));
         }
-        let mut remarks: Vec<_> = (refused.iter())
-            .map(|(id, reason)| format!("node {} runs on the CPU: {reason}", quoted(graph[*id].name())))
-            .collect();
+        let name = quoted(self.name());
+        let remark = |(id, reason): &(NodeId, String)| match quoted(graph[*id].name()) {
+            node if has_heavy_bodies(&graph, *id) => format!("node {node} is decided on the CPU, and its bodies go to {name}"),
+            node => format!("node {node} runs on the CPU: {reason}"),
+        };
+        let mut remarks: Vec<_> = refused.iter().map(remark).collect();
         let cut = Cut::new(&graph, refused.into_iter().map(|(id, _)| id).collect());
         let mut pieces = Vec::new();
         for (on_cpu, nodes) in &cut.pieces {
-            let part = cut.extract(nodes)?;
+            let is_driven = |&id: &NodeId| *on_cpu && has_heavy_bodies(&graph, id);
             let backend = if *on_cpu { &self.cpu } else { &self.preferred };
-            let program = backend.compile(&part.graph, options)?;
-            remarks.extend(program.remarks());
-            pieces.push(Piece { on_cpu: *on_cpu, backend: backend.name().to_owned(), program, part });
+            for nodes in nodes.chunk_by(|a, b| !is_driven(a) && !is_driven(b)) {
+                let part = cut.extract(nodes)?;
+                let program = match is_driven(&nodes[0]) {
+                    true => Arc::new(Driven::new(&part.graph, self, options.threads)),
+                    false => backend.compile(&part.graph, options)?,
+                };
+                let on_cpu = *on_cpu && !is_driven(&nodes[0]);
+                pieces.push(Piece { on_cpu, backend: backend.name().to_owned(), program, part });
+            }
         }
-        let on_cpu = cut.pieces.iter().filter(|(on_cpu, _)| *on_cpu).count();
-        let (name, own) = (quoted(self.name()), pieces.len() - on_cpu);
+        let on_cpu = pieces.iter().filter(|piece| piece.on_cpu).count();
+        let own = pieces.len() - on_cpu;
         remarks.push(format!("the model was cut into pieces: {own} for {name} and {on_cpu} for the CPU"));
         Ok(Arc::new(Pieces { graph, pieces, remarks }))
     }
@@ -155,7 +166,8 @@ impl Program for Pieces {
     }
 
     fn remarks(&self) -> Vec<String> {
-        self.remarks.clone()
+        // A body is compiled when it first runs, and only then has its remarks.
+        self.pieces.iter().flat_map(|piece| piece.program.remarks()).chain(self.remarks.iter().cloned()).collect()
     }
 }
 

@@ -36,7 +36,7 @@ const CHOOSERS: &[Chooser] = &[
 ];
 
 /// These are asked first, and about nodes with empty operands too.
-const CHOOSERS_FOR_ANY_SIZE: &[Chooser] = &[steps::movement::plan_concat];
+const CHOOSERS_FOR_ANY_SIZE: &[Chooser] = &[steps::movement::plan_concat, steps::control::plan, steps::selection::plan];
 
 pub(super) fn choose(cx: &Context<'_>, id: NodeId) -> Planned {
     if cx.graph.results(id).iter().all(|&result| cx.fixed_len(result) == Some(0)) {

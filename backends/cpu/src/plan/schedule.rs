@@ -94,6 +94,7 @@ fn measured(cx: &Context<'_>) -> HashSet<NodeId> {
         let is_measured = |x: Value| measured.contains(&x.node());
         let is_arithmetic = node.types().len() == 1
             && node.op().role() != Role::Converts
+            && node.op().bodies().is_empty()
             && is_small(cx, id.value())
             && node.present_operands().any(is_measured)
             && node.present_operands().all(|x| is_measured(x) || cx.is_constant(x) && is_small(cx, x));

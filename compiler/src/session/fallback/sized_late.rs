@@ -20,7 +20,7 @@ fn reads_open_shape(graph: &Graph, id: NodeId) -> bool {
 }
 
 /// Whether a node does enough work to be worth a program for each size.
-fn is_heavy(graph: &Graph, id: NodeId) -> bool {
+pub(super) fn is_heavy(graph: &Graph, id: NodeId) -> bool {
     let node = &graph[id];
     let is_weight = |slot| {
         let role = node.operand(slot).map(|operand| node.op().operand_role(slot, graph.ty(operand)));
@@ -57,12 +57,7 @@ pub(super) fn compile_in_halves(
     let part = cut.extract(&early)?;
     let first = piece(backend.compile_now(&part.graph, options)?, part);
     let part = cut.extract(&late)?;
-    let program = SizedLate {
-        graph: part.graph.clone(),
-        backend: Arc::new(backend.clone()),
-        threads: options.threads,
-        programs: Mutex::default(),
-    };
+    let program = SizedLate { binds_values: true, ..SizedLate::by_shapes(part.graph.clone(), backend, options.threads) };
     let second = piece(Arc::new(program), part);
     let name = quoted(graph[heavy].name());
     let remark =
@@ -88,13 +83,15 @@ impl Program for Halves {
     }
 
     fn remarks(&self) -> Vec<String> {
-        let of_halves = self.pieces.pieces.iter().flat_map(|half| half.program.remarks());
-        of_halves.chain(self.pieces.remarks()).collect()
+        self.pieces.remarks()
     }
 }
 
-struct SizedLate {
+/// A graph that is compiled when it runs, for the shapes that it meets.
+pub(super) struct SizedLate {
     graph: Graph,
+    /// Whether it is also compiled for each value of a small input that decides a shape.
+    binds_values: bool,
     backend: Arc<dyn Backend>,
     threads: usize,
     /// The most recently used first.
@@ -102,12 +99,20 @@ struct SizedLate {
 }
 
 impl SizedLate {
+    /// A loop's step often decides a shape, and a program for each step would be far too many.
+    pub fn by_shapes(graph: Graph, backend: &WithFallback, threads: usize) -> Self {
+        Self { graph, binds_values: false, backend: Arc::new(backend.clone()), threads, programs: Mutex::default() }
+    }
+
     fn compiled(&self, inputs: &[Tensor]) -> Result<Arc<Compiled>, Error> {
         let mut programs = locked(&self.programs);
         let known = programs.iter().position(|compiled| compiled.takes(inputs));
         let compiled = match known.and_then(|place| programs.remove(place)) {
             Some(compiled) => compiled,
-            None => Arc::new(Compiled::new(&self.graph, &self.backend, inputs, self.threads).map_err(Error::failed)?),
+            None => {
+                let compile = if self.binds_values { Compiled::new } else { Compiled::for_shapes };
+                Arc::new(compile(&self.graph, &self.backend, inputs, self.threads).map_err(Error::failed)?)
+            }
         };
         programs.truncate(CACHED_PROGRAMS - 1);
         programs.push_front(compiled.clone());

@@ -142,7 +142,8 @@ fn refuse_unsupported(file: &File<'_>, outputs: &[usize]) -> Result<()> {
         let read: HashSet<_> = operators.iter().flat_map(|entry| entry.inputs.iter().flatten()).collect();
         read.into_iter().map(|&index| file.tensors[index].data.len()).sum()
     };
-    if 2 * weight_bytes(&operators_needed_for(&file.operators, &Vec::from_iter(cut.into_values()), false)) < weight_bytes(&operators) {
+    let kept = operators_needed_for(&file.operators, &Vec::from_iter(cut.values().copied()), false);
+    if 2 * weight_bytes(&kept) < weight_bytes(&operators) {
         return Err(error.with_help("convert the model without these"));
     }
     let names: Vec<_> = cut.into_keys().collect();
