@@ -65,8 +65,7 @@ impl Compiler {
         let (own, float) = (flat(session.model())?, flat(float.model())?);
         let graph = own.graph();
         let nodes: Vec<_> = graph.live_order().into_iter().filter(|id| graph.constant(id.value()).is_none()).collect();
-        let (layers, layer_samples) =
-            layers::measure(self, [&own, &float], &nodes, data, &options.session)?;
+        let (layers, layer_samples) = layers::measure(self, [&own, &float], &nodes, data, &options.session)?;
         let (rows, lanes_width) = rows::rows(graph, &nodes, &layers, &steps);
 
         let (verdict, notes) = (Verdict::on(&evaluation), model.graph().metadata());

@@ -57,7 +57,9 @@ impl WithFallback {
         }
         let name = quoted(self.name());
         let remark = |(id, reason): &(NodeId, String)| match quoted(graph[*id].name()) {
-            node if has_heavy_bodies(&graph, *id) => format!("node {node} is decided on the CPU, and its bodies go to {name}"),
+            node if has_heavy_bodies(&graph, *id) => {
+                format!("node {node} is decided on the CPU, and its bodies go to {name}")
+            }
             node => format!("node {node} runs on the CPU: {reason}"),
         };
         let mut remarks: Vec<_> = refused.iter().map(remark).collect();

@@ -192,7 +192,8 @@ impl Flattener {
             }
             for (place, &index) in changing.iter().enumerate() {
                 let marker = axes.marker(place, new.ty(passed[index]).rank());
-                inputs[1 + index] = new.add(body.value_name(body.inputs()[1 + index]), marker, &[passed[index], start])?;
+                inputs[1 + index] =
+                    new.add(body.value_name(body.inputs()[1 + index]), marker, &[passed[index], start])?;
             }
             self.loops += 1;
             let outputs = self.body(new, &scope, body, &inputs);

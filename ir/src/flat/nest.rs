@@ -119,9 +119,8 @@ impl Nester {
 
     /// The body that begins at an operand of `end`, once the bodies inside it are nested.
     fn region(&mut self, end: NodeId, slot: usize, depth: usize) -> Result<Region, Error> {
-        let is_start = |start: &Value| {
-            self.graph[start.node()].is::<BodyStart>() && end_of(&self.graph, *start) == Some(end)
-        };
+        let is_start =
+            |start: &Value| self.graph[start.node()].is::<BodyStart>() && end_of(&self.graph, *start) == Some(end);
         let start = self.graph[end].operand(slot).filter(is_start);
         let start = start.ok_or_else(|| misplaced().at(self.graph[end].name()))?;
         for inner in members(&self.graph, start) {

@@ -170,7 +170,10 @@ impl Operator for NonMaxSuppression {
             }
         }
         let picks = picked_scores.len();
-        Ok(vec![Tensor::from_vec(&[picks, 3], rows), Tensor::from_f32(scores.elem().clone(), &[picks], &picked_scores)?])
+        Ok(vec![
+            Tensor::from_vec(&[picks, 3], rows),
+            Tensor::from_f32(scores.elem().clone(), &[picks], &picked_scores)?,
+        ])
     }
 
     fn operand_role(&self, index: usize, _: &TensorType) -> OperandRole {

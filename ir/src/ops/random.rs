@@ -1,8 +1,8 @@
 //! `random`.
 
 use crate::{
-    Call, DType, Dim, Entry, OpError, OperandRole, Operator, Signature, Tensor, TensorType, Tensors, Types,
-    attributes, ensure,
+    Call, DType, Dim, Entry, OpError, OperandRole, Operator, Signature, Tensor, TensorType, Tensors, Types, attributes,
+    ensure,
 };
 
 /// Seeded noise in `f32`, of the shape in its first operand: uniform from 0 to 1, or standard normal.

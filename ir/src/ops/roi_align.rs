@@ -1,8 +1,6 @@
 //! `roi_align`.
 
-use crate::{
-    Call, OpError, OperandRole, Operator, Signature, Tensor, TensorType, Tensors, Types, attributes, ensure,
-};
+use crate::{Call, OpError, OperandRole, Operator, Signature, Tensor, TensorType, Tensors, Types, attributes, ensure};
 
 /// The most samples along one side of a cell. A region may be far larger than its image, but not without limit.
 const MAX_SAMPLES: usize = 1 << 12;

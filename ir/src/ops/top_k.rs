@@ -1,7 +1,9 @@
 //! `top_k`.
 
 use super::split_at_axis;
-use crate::{Call, DType, Dim, OpError, OperandRole, Operator, Signature, Tensor, TensorType, Tensors, Types, attributes, ensure};
+use crate::{
+    Call, DType, Dim, OpError, OperandRole, Operator, Signature, Tensor, TensorType, Tensors, Types, attributes, ensure,
+};
 
 /// The `count` largest or smallest values along an axis, best first, and their `i64` indices. Earlier ones win ties.
 ///

@@ -10,7 +10,9 @@ use super::{BODIES_VERSION, VERSION};
 use crate::graph::{check_stated_types, too_deep};
 use crate::limits::MAX_BODY_DEPTH;
 use crate::settings::Settings;
-use crate::{AttrValue, Graph, NewNode, NodeId, Operator, Registry, Rounding, Tensor, TensorType, Value, nearest_names};
+use crate::{
+    AttrValue, Graph, NewNode, NodeId, Operator, Registry, Rounding, Tensor, TensorType, Value, nearest_names,
+};
 
 /// Parses a graph whose constants all stand inline, with the operators in `registry`.
 pub fn parse(text: &str, registry: &Registry) -> Result<Graph, ParseError> {

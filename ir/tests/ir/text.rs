@@ -59,7 +59,7 @@ fn an_error_points_at_its_line_and_column() {
         let error = format!("qir 1\n%x = input : f32[2]\n{line}\noutput y = %y").parse::<Graph>().unwrap_err();
         assert!((error.line, error.column) == (3, column) && error.message.contains(phrase), "{error}");
     }
-    assert!("qir 2".parse::<Graph>().unwrap_err().message.contains("upgrade qcc"));
+    assert!("qir 3".parse::<Graph>().unwrap_err().message.contains("upgrade qcc"));
 }
 
 proptest! {

@@ -43,4 +43,3 @@ impl TensorStep for Drive {
         results.map_err(|cause| fault.unwrap_or_else(|| cause.at(self.node.name()).into()))
     }
 }
-

@@ -3,8 +3,8 @@
 use qcc_ir::Graph;
 use qcc_ir::settings::Selector;
 use qcc_passes::quantize::{
-    Conform, Equalize, Io, IsolateFillers, KeepInnerSteps, KeepSmallValues, PrepareStatic, Sampler, SpareUnreached, StandardizeEdges,
-    has_attention,
+    Conform, Equalize, Io, IsolateFillers, KeepInnerSteps, KeepSmallValues, PrepareStatic, Sampler, SpareUnreached,
+    StandardizeEdges, has_attention,
 };
 
 use super::{Builtin, has_ranges};

@@ -57,7 +57,8 @@ pub(super) fn compile_in_halves(
     let part = cut.extract(&early)?;
     let first = piece(backend.compile_now(&part.graph, options)?, part);
     let part = cut.extract(&late)?;
-    let program = SizedLate { binds_values: true, ..SizedLate::by_shapes(part.graph.clone(), backend, options.threads) };
+    let program =
+        SizedLate { binds_values: true, ..SizedLate::by_shapes(part.graph.clone(), backend, options.threads) };
     let second = piece(Arc::new(program), part);
     let name = quoted(graph[heavy].name());
     let remark =

@@ -103,11 +103,11 @@ fn functions_and_branches_with_known_conditions_are_inlined_in_any_node_order() 
 
 #[test]
 fn a_refusal_lists_everything_at_once_and_its_cut_works() {
-    let file = File::of("2").node("scores = Neg x", &[]).node("a = NonMaxSuppression scores", &[]);
+    let file = File::of("2").node("scores = Neg x", &[]).node("a = TfIdfVectorizer scores", &[]);
     let file = file.node("b = Abs x", &[int("sideways", 1)]).node("c = vendor.Fancy a b", &[]).node("y = Relu c", &[]);
     file.is_refused(&[
         "m.onnx",
-        "NonMaxSuppression",
+        "TfIdfVectorizer",
         "vendor.Fancy",
         "Abs with the attribute `sideways`",
         "--cut-at scores",

@@ -96,7 +96,7 @@ fn a_given_shape_or_value_decides_a_branch() {
         scratch.qcc(&run(flags));
         assert_eq!(*scratch.array("y.npz", "y").to_f32(), expected);
     }
-    scratch.refuses(&run("--shape x=2"), &["If with a condition", "--fix"]);
+    scratch.refuses(&run("--shape x=2"), &["no array is named `rate`"]);
     scratch.refuses(&run("--fix rate=4.5"), &["input `rate`", "does not fit"]);
     scratch.refuses(&run("--fix rate=4,5"), &["input `rate`", "2 numbers do not fill"]);
     scratch.refuses(&run("--fix rat=4"), &["no input `rat`", "`rate`"]);

@@ -18,7 +18,11 @@ fn body_attribute(
 ) -> Result<proto::Attribute> {
     let operands: Vec<_> = s.node.present_operands().collect();
     let captured = &operands[operands.len() - (body.inputs().len() - own.len())..];
-    let mut tensors: Vec<_> = own.iter().zip(body.inputs()).map(|(tensor, &input)| (tensor.clone(), natural(body.ty(input).rank()))).collect();
+    let mut tensors: Vec<_> = own
+        .iter()
+        .zip(body.inputs())
+        .map(|(tensor, &input)| (tensor.clone(), natural(body.ty(input).rank())))
+        .collect();
     for &value in captured {
         let order = s.own_order(value).unwrap_or_else(|| natural(s.graph.ty(value).rank()));
         tensors.push((s.stored(value, &order)?, order));
@@ -55,7 +59,8 @@ fn stored(s: &Site, value: Value) -> Result {
 pub fn branch(s: &Site, _: &If) -> Result<()> {
     let condition = s.input(0)?;
     let bodies = ["then_branch", "else_branch"].into_iter().zip(s.node.op().bodies());
-    let attributes = bodies.map(|(name, body)| body_attribute(s, name, body, &[], Vec::new())).collect::<Result<_>>()?;
+    let attributes =
+        bodies.map(|(name, body)| body_attribute(s, name, body, &[], Vec::new())).collect::<Result<_>>()?;
     finish(s, "If", &[condition], attributes);
     Ok(())
 }
@@ -67,7 +72,8 @@ pub fn repeat(s: &Site, op: &Loop) -> Result<()> {
         _ => s.input(slot),
     };
     // Without a first condition, ONNX lets a runtime ignore the body's.
-    let starts = if s.node.operand(Loop::CONDITION).is_some() { as_scalar(Loop::CONDITION)? } else { s.scalar(DType::Bool, 1)? };
+    let starts =
+        if s.node.operand(Loop::CONDITION).is_some() { as_scalar(Loop::CONDITION)? } else { s.scalar(DType::Bool, 1)? };
     let mut inputs = vec![as_scalar(Loop::STEPS)?, starts];
     for index in 0..op.carried {
         inputs.push(stored(s, s.operand(Loop::FIRST_CARRIED + index)?)?);

@@ -33,7 +33,11 @@ pub fn suppress(s: &Site, op: &NonMaxSuppression) -> Result<()> {
     let scores = s.input(1)?;
     let [overlap, score] = [s.input(NonMaxSuppression::OVERLAP)?, s.input(NonMaxSuppression::SCORE)?];
     let inputs = [&s.input(0)?, &scores, &s.indices(NonMaxSuppression::MOST)?, &overlap, &score].map(String::clone);
-    let picks = s.op_with("NonMaxSuppression", &inputs.each_ref().map(String::as_str), vec![int("center_point_box", op.centres)]);
+    let picks = s.op_with(
+        "NonMaxSuppression",
+        &inputs.each_ref().map(String::as_str),
+        vec![int("center_point_box", op.centres)],
+    );
     let picked_scores = s.op("GatherND", &[&scores, &picks]);
     s.results(&[picks, picked_scores])
 }

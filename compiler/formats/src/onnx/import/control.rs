@@ -55,7 +55,11 @@ impl<'a> Importer<'a> {
     }
 
     /// Adds nodes under the name of `source`.
-    fn building<T>(&mut self, source: &proto::Node, add: impl FnOnce(&Builder) -> builder::Result<T>) -> Result<Option<T>> {
+    fn building<T>(
+        &mut self,
+        source: &proto::Node,
+        add: impl FnOnce(&Builder) -> builder::Result<T>,
+    ) -> Result<Option<T>> {
         self.builder.begin(name_of(source));
         let result = add(&self.builder);
         self.unless_refused(result, name_of(source), &source.op_type)
@@ -123,7 +127,9 @@ impl<'a> Importer<'a> {
             match self.add_scoped(starts[side], false, branch, &[]) {
                 Ok(own) => outputs.push(own),
                 // The shapes that the user gave need only suit the branch that the inputs will pick.
-                Err(fault) if self.has_misfit && self.has_given_inputs && misfit.is_none() => misfit = Some((side, fault)),
+                Err(fault) if self.has_misfit && self.has_given_inputs && misfit.is_none() => {
+                    misfit = Some((side, fault))
+                }
                 Err(fault) => return Err(fault),
             }
         }
@@ -134,7 +140,8 @@ impl<'a> Importer<'a> {
                 Some((&outputs[0], Require::new(side == 1, message)))
             }
             None => self.side_by_rank(source, &outputs).map(|side| {
-                let message = "the inputs pick a branch whose results have another rank; `--shape` or `--fix` settles it";
+                let message =
+                    "the inputs pick a branch whose results have another rank; `--shape` or `--fix` settles it";
                 (&outputs[side], Require::new(side == 0, message))
             }),
         };
@@ -189,7 +196,8 @@ impl<'a> Importer<'a> {
         };
         let Some(steps) = self.add_steps(source, body, &scan.first, inputs, 0)? else { return Ok(None) };
         self.ending(source, |b| {
-            let mut results = steps.end(b, [Some(b.squeeze(b.size(scan.scanned[0], 0)?, &[0])?), None], truth(b, true)?)?;
+            let mut results =
+                steps.end(b, [Some(b.squeeze(b.size(scan.scanned[0], 0)?, &[0])?), None], truth(b, true)?)?;
             for (index, result) in results.iter_mut().skip(scan.first.len()).enumerate() {
                 let axis = axis_of(scan.output_axes.get(index).copied().unwrap_or(0), b.rank(*result))?;
                 *result = b.move_axis(in_direction(b, *result, scan.output_directions.get(index))?, 0, axis)?;
@@ -310,7 +318,8 @@ impl Scan {
         for &x in &scanned[1..] {
             n.ty(scanned[0]).shape[0].unify(&n.ty(x).shape[0], "the length of each scanned input")?;
         }
-        let [output_axes, output_directions] = ["scan_output_axes", "scan_output_directions"].map(|name| list(name).into());
+        let [output_axes, output_directions] =
+            ["scan_output_axes", "scan_output_directions"].map(|name| list(name).into());
         Ok(Self { first, scanned, output_axes, output_directions })
     }
 }

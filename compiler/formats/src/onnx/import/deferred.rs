@@ -1,8 +1,8 @@
 //! ONNX nodes whose axes, pads or scales are not known until the model runs.
 
 use qcc_ir::{
-    Attr, AttrValue, Call, Dim, Error, Graph, NodeId, OpError, OperandRole, Operator, Signature, Tensor,
-    TensorType, Tensors, Types, Value, Values, attributes, ensure, interpret, limits::MAX_RANK,
+    Attr, AttrValue, Call, Dim, Error, Graph, NodeId, OpError, OperandRole, Operator, Signature, Tensor, TensorType,
+    Tensors, Types, Value, Values, attributes, ensure, interpret, limits::MAX_RANK,
 };
 
 use super::builder::{Builder, Result};

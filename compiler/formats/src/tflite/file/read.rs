@@ -7,8 +7,8 @@ use indexmap::IndexMap;
 use qcc_ir::limits::MAX_NODES;
 
 use super::fields::{
-    buffer, call_once, if_options, while_options, metadata, model, operator, operator_code, quantization, signature, signature_entry, sparse_indices,
-    sparse_level, sparsity, subgraph, tensor,
+    buffer, call_once, if_options, metadata, model, operator, operator_code, quantization, signature, signature_entry,
+    sparse_indices, sparse_level, sparsity, subgraph, tensor, while_options,
 };
 use super::flatbuffer::{Field, Link, OutOfBounds, Table};
 use super::sparse::{Level, Sparsity};
@@ -199,12 +199,14 @@ impl Reader {
         let own = self.each(table, subgraph::TENSORS, |reader, table| reader.tensor(table, buffers))?;
         let (first, count) = (tensors.len(), own.len());
         tensors.extend(own);
-        let mut operators = self.each(table, subgraph::OPERATORS, |reader, table| reader.operator(table, codes, count))?;
+        let mut operators =
+            self.each(table, subgraph::OPERATORS, |reader, table| reader.operator(table, codes, count))?;
         // Subgraphs may share their lists, which take no bytes of their own then.
         self.spend(count + operators.len())?;
         let mut inputs = self.tensor_indices(table, subgraph::INPUTS, count)?;
         let mut outputs = self.tensor_indices(table, subgraph::OUTPUTS, count)?;
-        let of_operators = operators.iter_mut().flat_map(|entry| entry.inputs.iter_mut().flatten().chain(&mut entry.outputs));
+        let of_operators =
+            operators.iter_mut().flat_map(|entry| entry.inputs.iter_mut().flatten().chain(&mut entry.outputs));
         of_operators.chain(&mut inputs).chain(&mut outputs).for_each(|index| *index += first);
         Ok(Subgraph { operators, inputs, outputs })
     }

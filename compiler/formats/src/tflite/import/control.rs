@@ -38,10 +38,16 @@ impl<'a> Importer<'a> {
     pub(super) fn call(&mut self, number: i32, inputs: &[Passed]) -> Result<Vec<Passed>> {
         let subgraph = self.subgraph(number)?;
         if self.callers.contains(&number) || self.callers.len() == MAX_BODY_DEPTH {
-            return Err(invalid(format!("its bodies nest deeper than the limit of {MAX_BODY_DEPTH}, or call themselves")));
+            return Err(invalid(format!(
+                "its bodies nest deeper than the limit of {MAX_BODY_DEPTH}, or call themselves"
+            )));
         }
         if subgraph.inputs.len() != inputs.len() {
-            return Err(invalid(format!("subgraph {number} takes {} inputs, not {}", subgraph.inputs.len(), inputs.len())));
+            return Err(invalid(format!(
+                "subgraph {number} takes {} inputs, not {}",
+                subgraph.inputs.len(),
+                inputs.len()
+            )));
         }
         for &index in subgraph.inputs.iter().chain(subgraph.operators.iter().flat_map(|entry| &entry.outputs)) {
             self.values.remove(&index);
@@ -168,9 +174,12 @@ pub(super) fn repeat(site: &mut Site<'_, '_>) -> Result<()> {
     if inputs.len() != count || outputs.len() != count {
         return Err(invalid("its body should have an input and an output for each of its own"));
     }
-    let changes = |&index: &usize| matches!(passed[index], Passed::Tensor(_)) && (index >= count || inputs[index] != outputs[index]);
+    let changes = |&index: &usize| {
+        matches!(passed[index], Passed::Tensor(_)) && (index >= count || inputs[index] != outputs[index])
+    };
     let carried: Vec<_> = (0..passed.len()).filter(changes).collect();
-    let of_carried = |passed: &[Passed]| tensors(&carried.iter().map(|&index| passed[index].clone()).collect::<Vec<_>>());
+    let of_carried =
+        |passed: &[Passed]| tensors(&carried.iter().map(|&index| passed[index].clone()).collect::<Vec<_>>());
     let first = of_carried(&passed);
 
     let mut axes = CarriedAxes::new(carried.len(), site.importer.callers.len());

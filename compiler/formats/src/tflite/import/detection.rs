@@ -62,7 +62,8 @@ pub(super) fn post_process(site: &mut Site<'_, '_>) -> Result<()> {
     let boxes = decoded(site, encodings, options.scales)?;
     // A first column for the background is left out.
     let background = site.size_of(scores, 1)?.checked_sub(options.classes).filter(|&extra| extra <= 1);
-    let background = background.ok_or_else(|| invalid(format!("it should have scores for {} classes", options.classes)))?;
+    let background =
+        background.ok_or_else(|| invalid(format!("it should have scores for {} classes", options.classes)))?;
     let scores = site.sliced(scores, 1, background, options.classes)?;
 
     let found = match options.each_class {
@@ -101,7 +102,13 @@ fn decoded(site: &mut Site<'_, '_>, encodings: Value, scales: [f32; 4]) -> Resul
 }
 
 /// The rows and the scores of the boxes that are left, for scores with a column for each class.
-fn suppressed(site: &mut Site<'_, '_>, options: &Options, boxes: Value, scores: Value, most: usize) -> Result<[Value; 2]> {
+fn suppressed(
+    site: &mut Site<'_, '_>,
+    options: &Options,
+    boxes: Value,
+    scores: Value,
+    most: usize,
+) -> Result<[Value; 2]> {
     let as_batch = || Reshape::new([Extent::Fixed(1), Extent::Axis(0), Extent::Axis(1)]);
     let scores = site.transposed(scores, &[1, 0])?;
     let operands = [
@@ -115,7 +122,13 @@ fn suppressed(site: &mut Site<'_, '_>, options: &Options, boxes: Value, scores: 
     Ok([picks.result(0), picks.result(1)])
 }
 
-fn by_each_class(site: &mut Site<'_, '_>, options: &Options, boxes: Value, scores: Value, most: usize) -> Result<Detections> {
+fn by_each_class(
+    site: &mut Site<'_, '_>,
+    options: &Options,
+    boxes: Value,
+    scores: Value,
+    most: usize,
+) -> Result<Detections> {
     let [rows, scores] = suppressed(site, options, boxes, scores, most.min(options.detections))?;
     let found = site.row_count(rows)?;
     let limit = site.constant(Tensor::scalar(options.detections as i64));

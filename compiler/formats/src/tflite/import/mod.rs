@@ -91,7 +91,11 @@ fn chosen_outputs(file: &File<'_>, cut_at: &[String]) -> Result<IndexMap<String,
 }
 
 /// A file lists its operators in the order in which they run.
-fn operators_needed_for<'a>(operators: &'a [OperatorEntry<'a>], outputs: &[usize], has_variables: bool) -> Vec<&'a OperatorEntry<'a>> {
+fn operators_needed_for<'a>(
+    operators: &'a [OperatorEntry<'a>],
+    outputs: &[usize],
+    has_variables: bool,
+) -> Vec<&'a OperatorEntry<'a>> {
     use Builtin::{ASSIGN_VARIABLE, CALL_ONCE, IF, WHILE};
     let mut read: HashSet<_> = outputs.iter().copied().collect();
     let mut needed = Vec::new();

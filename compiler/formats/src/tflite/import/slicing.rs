@@ -100,7 +100,8 @@ pub(super) fn strided_slice(site: &mut Site<'_, '_>) -> Result<()> {
             next += 1;
         } else {
             // A backward walk from before the first element takes nothing, where the IR's starts at that element.
-            let starts_outside = |start: i64| step < 0 && site.size_of(x, next).is_ok_and(|size| start < -(size as i64));
+            let starts_outside =
+                |start: i64| step < 0 && site.size_of(x, next).is_ok_and(|size| start < -(size as i64));
             match site.known_int(start).zip(site.known_int(end)) {
                 Some((start, _)) if starts_outside(start) => cuts.add(next, 0, 0, 1),
                 Some((start, end)) => cuts.add(next, start, end, step),

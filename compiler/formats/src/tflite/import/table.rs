@@ -4,7 +4,10 @@ use qcc_ir::Clamp;
 use qcc_ir::ops::{BinaryKind, ReduceKind, UnaryKind};
 
 use super::site::Site;
-use super::{control, custom, elementwise as each, layers, lstm, movement as moves, scattering, selection, slicing, variables, windows};
+use super::{
+    control, custom, elementwise as each, layers, lstm, movement as moves, scattering, selection, slicing, variables,
+    windows,
+};
 use crate::tflite::file::fields::{add, div, mul, sub};
 use crate::tflite::file::{Builtin, Code};
 use qcc_ir::diagnostic::Result;

@@ -108,7 +108,8 @@ impl Site<'_, '_> {
 }
 
 pub(super) fn handle(site: &mut Site<'_, '_>) -> Result<()> {
-    let text = |field| Ok::<_, qcc_ir::diagnostic::Error>(String::from_utf8_lossy(site.options.vector::<u8>(field)?.bytes));
+    let text =
+        |field| Ok::<_, qcc_ir::diagnostic::Error>(String::from_utf8_lossy(site.options.vector::<u8>(field)?.bytes));
     let (container, name) = (text(var_handle::CONTAINER)?, text(var_handle::NAME)?);
     let name = if container.is_empty() { name.into_owned() } else { format!("{container}/{name}") };
     if site.output_count() != 1 {

@@ -7,8 +7,6 @@ use qcc_ir::{DType, Tensor, Value};
 use super::site::{Site, invalid, size};
 use super::slicing::OPEN_END;
 
-
-
 impl Site<'_, '_> {
     fn long_input(&mut self, position: usize) -> Result<Value> {
         let value = self.input(position)?;

@@ -8,7 +8,11 @@ use super::{Node, Result, Table};
 use crate::onnx::import::node::{axes_of, count_of, unsupported};
 use crate::onnx::names::{COORDINATES, NEAREST};
 
-pub const TABLE: Table = &[("Resize Upsample", One(resize)), ("GridSample ms.GridSample", One(grid_sample)), ("AffineGrid", One(affine_grid))];
+pub const TABLE: Table = &[
+    ("Resize Upsample", One(resize)),
+    ("GridSample ms.GridSample", One(grid_sample)),
+    ("AffineGrid", One(affine_grid)),
+];
 
 /// What happens to one axis.
 #[derive(Clone, Copy, PartialEq)]

@@ -45,7 +45,8 @@ fn suppress(n: &Node) -> Result {
 
 fn roi_align(n: &Node) -> Result {
     let mut op = RoiAlign::default();
-    op.size = [count_of(n.int("output_height", 1), "output_height")?, count_of(n.int("output_width", 1), "output_width")?];
+    op.size =
+        [count_of(n.int("output_height", 1), "output_height")?, count_of(n.int("output_width", 1), "output_width")?];
     op.scale = n.float("spatial_scale", 1.0);
     op.samples = count_of(n.int("sampling_ratio", 0).max(0), "sampling_ratio")?;
     op.largest = n.choice("mode", &[("avg", false), ("max", true)])?;
