@@ -1,5 +1,6 @@
 //! The steps, one file for each kind of layer.
 
+pub(crate) mod activation;
 pub(crate) mod control;
 pub(crate) mod elementwise;
 pub(crate) mod fake_quant;
@@ -9,6 +10,7 @@ pub(crate) mod half;
 pub(crate) mod integer;
 pub(crate) mod movement;
 pub(crate) mod numbers;
+pub(crate) mod one_hot;
 pub(crate) mod per_tensor;
 pub(crate) mod plain;
 pub(crate) mod planar;

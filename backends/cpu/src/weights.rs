@@ -40,10 +40,6 @@ pub(crate) enum Layout {
     PerRow {
         class: SizeClass,
     },
-    PerTensor {
-        class: SizeClass,
-        transpose_b: bool,
-    },
     Recurrent {
         split: usize,
     },

@@ -1,10 +1,12 @@
 //! The loops of a depthwise convolution, for floats and for codes.
 //!
 //! Lanes run along the channels. The lines under a window are widened to lanes once, with their padding, into a ring
-//! that stays in the first-level cache. After that a tap costs one load and one [`LaneDot`] for any window.
+//! that stays in the first-level cache. After that a tap costs one load and one [`LaneDot`] for any window. The commonest
+//! windows have a faster way, which is [`sliding`].
 #![allow(unsafe_code)]
 
 mod multiply;
+pub(crate) mod sliding;
 mod stage;
 
 use std::ops::Range;

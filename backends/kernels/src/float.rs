@@ -4,7 +4,7 @@
 //! im2col copy. Sums are taken in an order that does not depend on the number of threads.
 #![allow(unsafe_code)]
 
-mod border;
+mod activation;
 mod conv;
 mod conv_transpose;
 mod depthwise;
@@ -15,9 +15,10 @@ pub(crate) mod product;
 mod tile;
 mod weight_gradient;
 
+pub use activation::Activation;
 pub use conv::Conv;
 pub use conv_transpose::ConvTranspose;
-pub use finish::Finish;
+pub use finish::{Finish, Store};
 pub use matmul::{MatMul, Matrices};
 pub use weight_gradient::WeightGradient;
 

@@ -134,9 +134,14 @@ impl Isa {
         if self.has_avx512() || self == Self::PORTABLE { 16 } else { 8 }
     }
 
-    /// This set, or AVX2 if `len` lanes would leave half of an AVX-512 vector idle.
+    /// This set, or AVX2 in place of AVX-512.
+    pub(crate) fn narrowed(self) -> Self {
+        if self.has_avx512() { Self(InstructionSet::Avx2) } else { self }
+    }
+
+    /// This set, narrowed if `len` lanes would leave half of an AVX-512 vector idle.
     pub(crate) fn for_lanes(self, len: usize) -> Self {
-        if self.has_avx512() && len <= 8 { Self(InstructionSet::Avx2) } else { self }
+        if len <= 8 { self.narrowed() } else { self }
     }
 }
 

@@ -1,5 +1,6 @@
 //! SIMD kernels over slices, and the thread pool, for the CPU back end of qcc.
 
+mod border;
 mod depthwise;
 pub mod elementwise;
 pub mod float;
@@ -15,6 +16,7 @@ mod strides;
 pub mod transformer;
 mod window;
 
+pub use border::Border;
 pub use isa::{InstructionSet, Isa, IsaError};
 pub use numbers::{Decoder, Encoder, Scaling, Storage};
 pub use strides::{broadcast_strides, row_major_strides};

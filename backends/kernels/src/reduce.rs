@@ -17,14 +17,11 @@ pub use search::Search;
 /// A stored number.
 trait Number: Pod + PartialOrd + Send + Sync {
     /// What sums are kept in: exact for codes.
-    type Sum: Number + std::ops::Add<Output = Self::Sum> + std::ops::Mul<Output = Self::Sum>;
+    type Sum: Number + std::ops::Add<Output = Self::Sum>;
 
     const LEAST: Self;
 
     fn widen(self) -> Self::Sum;
-
-    /// A weight, which for codes is a whole number.
-    fn weight(weight: f32) -> Self::Sum;
 
     /// `sum - offset` as a float. Sums of floats have no offset.
     fn centered(sum: Self::Sum, offset: i32) -> f32;
@@ -49,11 +46,6 @@ macro_rules! codes {
             }
 
             #[inline(always)]
-            fn weight(weight: f32) -> i32 {
-                weight as i32
-            }
-
-            #[inline(always)]
             fn centered(sum: i32, offset: i32) -> f32 {
                 sum.wrapping_sub(offset) as f32
             }
@@ -70,11 +62,6 @@ impl Number for f32 {
     #[inline(always)]
     fn widen(self) -> f32 {
         self
-    }
-
-    #[inline(always)]
-    fn weight(weight: f32) -> f32 {
-        weight
     }
 
     #[inline(always)]

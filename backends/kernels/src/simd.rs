@@ -11,7 +11,7 @@ macro_rules! methods {
         #[inline(always)]
         #[allow(unused_unsafe)]
         fn $name(self, $($argument: $type),*) -> $result {
-            // SAFETY: `self` proves the instruction set, and the bodies work on registers alone.
+            // SAFETY: `self` proves the instruction set, and the bodies read only within their slices.
             unsafe { $body }
         }
     )*};
@@ -157,6 +157,29 @@ pub(crate) trait Simd: Copy {
     /// They must be readable.
     unsafe fn read_words<const SIGNED: bool>(self, from: *const u8) -> Self::I;
 
+    /// Reads `LANES` bytes into whichever places [`Self::pair_bytes`] takes them from.
+    ///
+    /// # Safety
+    /// They must be readable.
+    #[inline(always)]
+    unsafe fn read_to_pair(self, from: *const u8) -> Self::I {
+        // SAFETY: the caller's promise.
+        unsafe { self.read(from) }
+    }
+
+    /// Makes each lane's two words from its byte in `first` and in `second`: their high bytes if `HIGH`, else their low.
+    #[inline(always)]
+    fn pair_bytes<const HIGH: bool>(self, first: Self::I, second: Self::I) -> Self::I {
+        let words = self.or(first, self.shl_ints(second, 16));
+        if HIGH { self.shl_words(words, 8) } else { words }
+    }
+
+    /// Each of 16 bytes, in both halves of a word.
+    #[inline(always)]
+    fn repeat_bytes(self, bytes: [u8; 16]) -> [u16; 16] {
+        bytes.map(|byte| u16::from_ne_bytes([byte; 2]))
+    }
+
     /// Widens the first `LANES` of `values`.
     fn load_halves(self, values: &[half::f16]) -> Self::F;
 
@@ -198,6 +221,18 @@ pub(crate) trait Simd: Copy {
     fn load_ints_part<T: Code>(self, values: &[T]) -> Self::I {
         // SAFETY: the slice has them.
         unsafe { self.read_part(values.as_ptr(), values.len().min(Self::LANES)) }
+    }
+
+    /// As many of `bytes` as there are, up to `4 * LANES`, side by side. The others are 0.
+    #[inline(always)]
+    fn load_bytes_part(self, bytes: &[u8]) -> Self::I {
+        if let Some(whole) = bytes.get(..size_of::<Self::I>()) {
+            return bytemuck::pod_read_unaligned(whole);
+        }
+        let mut vector = Self::I::zeroed();
+        // SAFETY: there are fewer bytes than a vector has.
+        unsafe { copy_short(bytes.as_ptr(), (&raw mut vector).cast(), bytes.len()) };
+        vector
     }
 
     /// Fills as much of `out` as a vector does.
@@ -296,6 +331,18 @@ pub(crate) trait Floats:
         }
         lanes[0]
     }
+}
+
+/// The byte shuffle of [`Simd::pair_bytes`] for 128 bits that have four bytes at `first` and four at `second`.
+#[cfg(target_arch = "x86_64")]
+const fn pairing(high: bool, first: u8, second: u8) -> [[u8; 2]; 8] {
+    const ZERO: u8 = 0x80;
+    let (mut words, mut word) = ([[ZERO; 2]; 8], 0);
+    while word < 8 {
+        words[word][high as usize] = word as u8 / 2 + if word % 2 == 0 { first } else { second };
+        word += 1;
+    }
+    words
 }
 
 /// [`Simd::read_part`] where there is no masked load.

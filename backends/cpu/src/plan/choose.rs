@@ -18,6 +18,7 @@ const CHOOSERS: &[Chooser] = &[
     steps::per_tensor::plan_quantize,
     steps::planar::plan,
     steps::table::plan_chain,
+    steps::activation::plan,
     steps::elementwise::plan,
     steps::half::plan,
     steps::table::plan,

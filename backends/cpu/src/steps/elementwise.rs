@@ -6,7 +6,7 @@ use qcc_ir::ops::{
 };
 use qcc_ir::{Clamp, ElemType, Grid, NodeId, Value};
 use qcc_kernels::elementwise::{Elementwise, Function, MAX_OPERANDS};
-use qcc_kernels::{Decoder, Scaling};
+use qcc_kernels::{Decoder, Encoder, Scaling};
 use smallvec::SmallVec;
 
 use super::numbers::{decoder, encoder, factor};
@@ -102,6 +102,13 @@ fn on_codes(cx: &Context<'_>, id: NodeId, grid: &Grid) -> Option<Formula> {
         _ => return None,
     };
     Some(Formula { clamp: op.clamp, ..formula })
+}
+
+/// The factors of [`Function::Prelu`] for a prelu on codes, and how its result is written.
+pub(super) fn prelu_on_codes(cx: &Context<'_>, id: NodeId) -> Option<([f32; 2], Encoder)> {
+    let formula = on_codes(cx, id, cx.graph.ty(cx.graph[id].operand(0)?).elem.grid()?)?;
+    let Function::Prelu { factors } = formula.function else { return None };
+    Some((factors, encoder(&cx.graph[id].ty().elem, formula.scaling, formula.clamp)?))
 }
 
 fn on_floats(cx: &Context<'_>, id: NodeId) -> Option<Formula> {

@@ -1,11 +1,11 @@
-//! Float convolutions and matrix products, with any residual add fused.
+//! Float convolutions and matrix products, with any residual add and activation fused.
 
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use qcc_ir::ops::{Conv, ConvTranspose, ConvWeightGradient, MatMul, Transpose};
 use qcc_ir::{Clamp, ElemType, NodeId, OpError, Tensor, Value, for_each_offset};
-use qcc_kernels::float::{self, ConvShape, Finish, Matrices};
+use qcc_kernels::float::{self, Activation, ConvShape, Finish, Matrices};
 use qcc_kernels::pool::{Pool, Scratch};
 use qcc_kernels::{Isa, Window, broadcast_strides};
 
@@ -39,9 +39,21 @@ struct Layer {
     has_bias: bool,
     clamp: Clamp,
     residual_clamp: Option<Clamp>,
+    activation: Option<Arc<Activation>>,
 }
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId, residual: Option<Residual>) -> Option<Planned> {
+    plan_activated(cx, id, residual, None)
+}
+
+/// Only convolutions take an `activation`.
+pub(super) fn plan_activated(
+    cx: &Context<'_>,
+    id: NodeId,
+    residual: Option<Residual>,
+    activation: Option<Activation>,
+) -> Option<Planned> {
+    let activation = activation.map(Arc::new);
     let node = &cx.graph[id];
     let is_product = node.is::<Conv>() || node.is::<ConvTranspose>() || node.is::<MatMul>();
     let (data, weights, bias) = (node.operand(0)?, node.operand(1)?, node.operand(2));
@@ -61,7 +73,15 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId, residual: Option<Residual>) -> 
             packed
         };
         let packed = if is_packed { Some(sizes.packed(&[weights], layout, pack)?) } else { None };
-        let step = Layer { isa: sizes.isa, kernel, packed, has_bias: bias.is_some(), clamp, residual_clamp };
+        let step = Layer {
+            isa: sizes.isa,
+            kernel,
+            packed,
+            has_bias: bias.is_some(),
+            clamp,
+            residual_clamp,
+            activation: activation.clone(),
+        };
         Some(Bound::new(name, step).macs(macs))
     })
 }
@@ -200,10 +220,10 @@ impl Step for Layer {
             clamp: [self.clamp.min, self.clamp.max],
             residual: self.residual_clamp.map(|clamp| (next(), [clamp.min, clamp.max])),
         };
-        let out = cast_slice_mut(outputs[0]);
+        let (store, out) = (finish.then(self.activation.as_deref()), cast_slice_mut(outputs[0]));
         match &self.kernel {
-            Kernel::Conv(conv) => conv.run(self.isa, [data, packed], finish, out, workspace, pool),
-            Kernel::ConvTranspose(conv, _) => conv.run(self.isa, [data, packed], finish, out, workspace, pool),
+            Kernel::Conv(conv) => conv.run(self.isa, [data, packed], store, out, workspace, pool),
+            Kernel::ConvTranspose(conv, _) => conv.run(self.isa, [data, packed], store, out, workspace, pool),
             Kernel::MatMul(matmul) => matmul.run(self.isa, [data, packed], finish, out, pool),
         }
         Ok(())

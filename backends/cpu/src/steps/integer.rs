@@ -1,4 +1,4 @@
-//! Integer convolutions and matrix products, with any residual add or rounded leaky relu fused.
+//! Integer convolutions and matrix products, with any residual add and activation fused.
 
 use std::sync::{Arc, OnceLock};
 
@@ -9,7 +9,7 @@ use qcc_kernels::int::{self, Codes, Filter, Product, Requantizer, SizeClass};
 use qcc_kernels::{Encoder, Scaling, Window};
 
 use super::product::Residual;
-use super::{float, numbers};
+use super::{elementwise, float, numbers, table};
 use crate::context::Context;
 use crate::sizes::Sizes;
 use crate::step::{Bound, Planned};
@@ -25,11 +25,21 @@ struct Layer {
 }
 
 /// What a layer's store does after the layer's own work.
-enum Fused {
+pub(super) enum Fused {
     Nothing,
     Add(Residual),
     /// The slope of a leaky relu, and how its result is quantized.
     Leak(f32, Encoder),
+    /// With the code of each channel's slope, less their zero point.
+    Prelu {
+        prelu: NodeId,
+        slopes: Vec<f32>,
+    },
+    /// A function from bytes to bytes, after any add.
+    Table {
+        function: NodeId,
+        residual: Option<Residual>,
+    },
 }
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId, residual: Option<Residual>) -> Option<Planned> {
@@ -47,7 +57,7 @@ pub(crate) fn plan_leaky(cx: &Context<'_>, quantize: NodeId) -> Option<Planned> 
     Some(layer(cx, product, Fused::Leak(slope, codes))?.followed_by(" + leaky relu").shown_as(product))
 }
 
-fn layer(cx: &Context<'_>, id: NodeId, fused: Fused) -> Option<Planned> {
+pub(super) fn layer(cx: &Context<'_>, id: NodeId, fused: Fused) -> Option<Planned> {
     let node = &cx.graph[id];
     let clamp = node.op_as::<Conv>().map(|op| op.clamp).or(node.op_as::<MatMul>().map(|op| op.clamp))?;
     let own = requantizer(cx, id, clamp)?;
@@ -55,6 +65,14 @@ fn layer(cx: &Context<'_>, id: NodeId, fused: Fused) -> Option<Planned> {
         Fused::Nothing => (own, None),
         Fused::Add(residual) => (with_add(cx, own, id.value(), residual)?, Some(residual.addend)),
         Fused::Leak(slope, codes) => (own.then_leak(slope, codes)?, None),
+        Fused::Prelu { prelu, slopes } => {
+            let (factors, codes) = elementwise::prelu_on_codes(cx, prelu)?;
+            (own.then_prelu(&slopes, factors, codes)?, None)
+        }
+        Fused::Table { function, residual } => {
+            let before = if let Some(residual) = residual { with_add(cx, own, id.value(), residual)? } else { own };
+            (before.then_look_up(cx.isa, table::of_bytes(cx, function)?)?, residual.map(|residual| residual.addend))
+        }
     };
     let requantizer = Arc::new(requantizer);
     let layer = Layer { data: node.operand(0)?, weights: node.operand(1)?, bias: node.operand(2), requantizer, addend };

@@ -1,15 +1,18 @@
 //! Products whose input is quantized at run time on one grid for the whole tensor.
 //!
-//! That is ONNX's `DynamicQuantizeLinear` and `MatMulInteger`, which the importer spells out in plain operators.
+//! That is ONNX's `DynamicQuantizeLinear` with `MatMulInteger` or `ConvInteger`, which the importer spells out in plain
+//! operators.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use qcc_ir::ops::{Binary, Cast, MatMul, Unary, UnaryKind};
+use qcc_ir::ops::{self, Binary, Cast, Expand, MatMul, Reinterpret, Unary, UnaryKind};
 use qcc_ir::{Clamp, DType, ElemType, NodeId, Tensor, Value};
 use qcc_kernels::elementwise::encode;
 use qcc_kernels::int::{Codes, Conv, Filter, ScaledRows, SizeClass, matrix_rows};
-use qcc_kernels::{Encoder, Scaling, Storage};
+use qcc_kernels::pool::Scratch;
+use qcc_kernels::{Border, Encoder, Scaling, Storage, Window};
 
 use super::integer::{PackingSize, centred_weights};
+use super::numbers;
 use super::product::Residual;
 use crate::context::Context;
 use crate::step::{Bound, Planned};
@@ -58,45 +61,62 @@ pub(crate) fn plan_quantize(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
 
 /// `Σ (code − zero_point) · weight` as `i32`.
 struct Sums {
-    matmul: NodeId,
+    /// A matrix product or a convolution.
+    product: NodeId,
     codes: Value,
     zero_point: Value,
     weights: Value,
-    /// What the graph multiplies the zero point by, where it takes the zero point out after the product.
+    /// What the graph multiplies the zero point by, where it takes the zero point out after a matrix product.
     column_sums: Option<Value>,
 }
 
 impl Sums {
     fn of(cx: &Context<'_>, value: Value) -> Option<Self> {
         let sums = Self::corrected_after(cx, value).or_else(|| Self::centred_before(cx, value))?;
-        let matmul = &cx.graph[sums.matmul];
-        let is_bare = matmul.op_as::<MatMul>()?.clamp.is_none() && matmul.operands().len() == 2;
-        (is_bare && cx.graph.ty(sums.weights).rank() == 2).then_some(sums)
+        let product = &cx.graph[sums.product];
+        let is_layer = product.is::<ops::Conv>() || (product.is::<MatMul>() && cx.graph.ty(sums.weights).rank() == 2);
+        (is_layer && product.op().fused_clamp()?.is_none() && product.operands().len() == 2).then_some(sums)
     }
 
-    /// `i32(codes × weights) − zero_point · column_sums`, on grids of scale 1.
+    /// `i32(codes × weights)` less the zero point's share, on grids of scale 1.
     fn corrected_after(cx: &Context<'_>, value: Value) -> Option<Self> {
         let [product, share] = binary(cx, value, &Binary::SUB)?;
-        let matmul = cast(cx, product, DType::F32, DType::I32)?.node();
-        let [zero, column_sums] = binary(cx, share, &Binary::MUL)?;
-        let codes = cx.graph[matmul].operand(0)?;
-        let weights = cx.graph[matmul].operand(1)?;
+        let product = cast(cx, product, DType::F32, DType::I32)?.node();
+        let (codes, weights) = (cx.graph[product].operand(0)?, cx.graph[product].operand(1)?);
         let [data_grid, weight_grid] = [cx.graph.ty(codes).elem.grid()?, cx.graph.ty(weights).elem.grid()?];
         let are_units = data_grid.scales().iter().chain(weight_grid.scales()).all(|&scale| scale == 1.0);
-        let are_bytes = data_grid.storage().dtype() == DType::U8 && data_grid.zero_points() == [0];
-        let zero_point = zero_point(cx, zero, DType::I32).filter(|_| are_units && are_bytes)?;
-        Some(Self { matmul, codes, zero_point, weights, column_sums: Some(column_sums) })
+        if !(are_units && data_grid.storage().dtype() == DType::U8 && data_grid.zero_points() == [0]) {
+            return None;
+        }
+        if cx.graph[product].is::<ops::Conv>() {
+            let zero_point = convolved_zero_point(cx, share, product)?;
+            return Some(Self { product, codes, zero_point, weights, column_sums: None });
+        }
+        let [zero, column_sums] = binary(cx, share, &Binary::MUL)?;
+        let zero_point = zero_point(cx, zero, DType::I32)?;
+        Some(Self { product, codes, zero_point, weights, column_sums: Some(column_sums) })
     }
 
     /// `(i32(codes) − zero_point) × weights`, the form for sums too large for an `f32`.
     fn centred_before(cx: &Context<'_>, value: Value) -> Option<Self> {
-        let matmul = value.node();
-        cx.graph[matmul].op_as::<MatMul>()?;
-        let [codes, zero] = binary(cx, cx.graph[matmul].operand(0)?, &Binary::SUB)?;
+        let product = value.node();
+        let [codes, zero] = binary(cx, cx.graph[product].operand(0)?, &Binary::SUB)?;
         let codes = cast(cx, codes, DType::U8, DType::I32)?;
         let zero_point = zero_point(cx, zero, DType::I32)?;
-        Some(Self { matmul, codes, zero_point, weights: cx.graph[matmul].operand(1)?, column_sums: None })
+        Some(Self { product, codes, zero_point, weights: cx.graph[product].operand(1)?, column_sums: None })
     }
+}
+
+/// The byte that fills an image like the input of `conv`, if `share` is the same convolution of that image.
+fn convolved_zero_point(cx: &Context<'_>, share: Value, conv: NodeId) -> Option<Value> {
+    let (own, other) = (&cx.graph[conv], &cx.graph[cast(cx, share, DType::F32, DType::I32)?.node()]);
+    let image = other.operand(0)?;
+    let is_same = other.op_as::<ops::Conv>() == own.op_as()
+        && other.operands()[1..] == own.operands()[1..]
+        && cx.graph.ty(image) == cx.graph.ty(own.operand(0)?);
+    let bytes = cx.graph[image.node()].operand(0).filter(|_| is_same && cx.graph[image.node()].is::<Reinterpret>())?;
+    let byte = cx.graph[bytes.node()].operand(0).filter(|_| cx.graph[bytes.node()].is::<Expand>())?;
+    (cx.fixed_len(byte) == Some(1)).then_some(byte)
 }
 
 /// `f32(sums) · scales + bias`.
@@ -143,13 +163,16 @@ fn columns_of(weights: &Tensor, [depth, columns]: [usize; 2], transpose_b: bool)
 
 pub(crate) fn plan_product(cx: &Context<'_>, id: NodeId, residual: Option<Residual>) -> Option<Planned> {
     let Product { sums, scales, bias } = Product::of(cx, id.value())?;
-    let op = cx.graph[sums.matmul].op_as::<MatMul>()?;
-    let (shape, transpose_b) = (cx.fixed_shape(sums.weights)?, op.transpose_b);
-    let [depth, columns] = op.b_axes(2).map(|axis| shape[axis]);
+    let (shape, conv) = (cx.fixed_shape(sums.weights)?, cx.graph[sums.product].op_as::<ops::Conv>().cloned());
+    let outputs_last = cx.graph[sums.product].op_as::<MatMul>().is_some_and(|op| !op.transpose_b);
+    let columns = shape[usize::from(outputs_last)];
+    let depth = cx.fixed_len(sums.weights)?.checked_div(columns)?;
+    let groups = conv.as_ref().map_or(1, |conv| conv.groups);
+    let inputs = if conv.is_some() { shape[shape.len() - 1] * groups } else { depth };
     let is_per_column = |x: Value| cx.fixed_len(x) == Some(columns) && cx.row_len(x).unwrap_or(1) == columns;
-    let fits = cx.has_no_empty_tensor(sums.matmul)
+    let fits = cx.has_no_empty_tensor(sums.product)
         && cx.is_constant(sums.weights)
-        && cx.are_alike(id.value(), sums.matmul.value())
+        && cx.are_alike(id.value(), sums.product.value())
         && (cx.fixed_len(scales) == Some(1) || is_per_column(scales))
         && bias.into_iter().chain(sums.column_sums).all(is_per_column)
         && residual.is_none_or(|residual| residual.clamp.is_none());
@@ -159,17 +182,25 @@ pub(crate) fn plan_product(cx: &Context<'_>, id: NodeId, residual: Option<Residu
     let stated_sums = sums.column_sums.map_or(Some(None), |stated| cx.constant(stated).map(Some))?;
     let addend = residual.map(|residual| residual.addend);
     let reads = [sums.codes, sums.zero_point, scales].into_iter().chain(bias).chain(addend);
-    let (packing, shown) = (PackingSize::new(cx, sums.codes), sums.matmul);
+    let (packing, shown) = (PackingSize::new(cx, sums.codes), sums.product);
     let planned = cx.planned(id, reads, move |sizes| {
         let rows = sizes.len(id.value()) / columns;
-        let window = matrix_rows(rows);
-        let typical = packing.for_window(window);
-        let class = SizeClass::of(sizes.isa, &typical, [depth, columns], 1);
-        let packed = sizes.packed(&[sums.weights], Layout::PerTensor { class, transpose_b }, |weights| {
-            let values = columns_of(&weights[0], [depth, columns], transpose_b)?;
-            let bytes = Codes { storage: Storage::U8, zero: 0 };
+        let window = match &conv {
+            Some(conv) => numbers::window(&conv.geometry(&sizes.shape(sums.codes), &shape).ok()?)?,
+            None => matrix_rows(rows),
+        };
+        // The padding has to hold the zero point, which the packed weights do not know.
+        let border = Border::around(&window, inputs);
+        let window = border.within(window);
+        let typical @ Window { stride, dilation, .. } = packing.for_window(window);
+        let class = SizeClass::of(sizes.isa, &typical, [inputs, columns], groups);
+        let codes = Codes { storage: Storage::U8, zero: 0 };
+        let layout = Layout::Integer { class, codes, groups, outputs_last, stride, dilation };
+        let packed = sizes.packed(&[sums.weights], layout, |weights| {
+            let values = columns_of(&weights[0], [depth, columns], !outputs_last)?;
+            let filter = Filter { weights: &values, bias: &[], inputs, outputs: columns, groups };
             Some(Weights {
-                product: Conv::new(sizes.isa, &Filter::matrix(&values, [columns, depth]), bytes, &typical)?,
+                product: Conv::new(sizes.isa, &filter, codes, &typical)?,
                 column_sums: values.chunks(depth).map(|column| column.iter().map(|&w| i32::from(w)).sum()).collect(),
             })
         })?;
@@ -181,7 +212,10 @@ pub(crate) fn plan_product(cx: &Context<'_>, id: NodeId, residual: Option<Residu
         }
         let step = Bound::from_fn(format!("per-tensor {}", weights.product.name()), move |io| {
             let weights = Option::as_ref(&packed).expect("checked while planning");
-            let (zero_points, floats) = io.workspace.slice::<i32>(2 * rows + columns).split_at_mut(rows);
+            let (len, framed_len) = (2 * rows + columns, border.workspace_len());
+            let mut carver = io.workspace.carve(Scratch::bytes_for::<i32>(len) + Scratch::bytes_for::<u8>(framed_len));
+            let (zero_points, floats) = carver.take::<i32>(len).split_at_mut(rows);
+            let codes = border.apply(io.inputs[0], io.inputs[1][0], carver.take(framed_len), io.pool);
             let (ones, column_scales) = cast_slice_mut::<i32, f32>(floats).split_at_mut(rows);
             zero_points.fill(io.inputs[1][0].into());
             // The input's scale is already in the columns'.
@@ -197,7 +231,7 @@ pub(crate) fn plan_product(cx: &Context<'_>, id: NodeId, residual: Option<Residu
                 bias: bias.map_or(&[], |_| cast_slice(io.inputs[3])),
                 residual: addend.map_or(&[], |_| cast_slice(io.inputs[io.inputs.len() - 1])),
             };
-            weights.product.run_scaled(&window, io.inputs[0], &store, cast_slice_mut(io.outputs[0]), io.pool);
+            weights.product.run_scaled(&window, codes, &store, cast_slice_mut(io.outputs[0]), io.pool);
         });
         Some(step.macs(rows * columns * depth))
     })?;

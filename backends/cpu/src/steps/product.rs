@@ -6,7 +6,7 @@ use qcc_ir::ops::{Binary, BinaryKind};
 use qcc_ir::{Clamp, NodeId, Value};
 
 use super::transformer::{dynamic, weight_only};
-use super::{float, integer, per_tensor};
+use super::{float, integer, one_hot, per_tensor};
 use crate::context::Context;
 use crate::step::Planned;
 
@@ -23,13 +23,19 @@ pub(crate) struct Residual {
 type Chooser = fn(&Context<'_>, NodeId, Option<Residual>) -> Option<Planned>;
 
 /// The float kernels come last, since they take any weights by widening them.
-const CHOOSERS: [Chooser; 5] = [dynamic::plan, per_tensor::plan_product, weight_only::plan, integer::plan, float::plan];
+const CHOOSERS: [Chooser; 6] =
+    [one_hot::plan, dynamic::plan, per_tensor::plan_product, weight_only::plan, integer::plan, float::plan];
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    with_residual(cx, id).or_else(|| offer(cx, id, None))
+    with_residual(cx, id, |product, residual| offer(cx, product, residual)).or_else(|| offer(cx, id, None))
 }
 
-fn with_residual(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+/// What `offer` gives for the product before the add `id`.
+pub(super) fn with_residual(
+    cx: &Context<'_>,
+    id: NodeId,
+    offer: impl Fn(NodeId, Option<Residual>) -> Option<Planned>,
+) -> Option<Planned> {
     let add = cx.graph[id].op_as::<Binary>().filter(|op| op.kind == BinaryKind::Add)?;
     let (a, b) = (cx.graph[id].operand(0)?, cx.graph[id].operand(1)?);
     if ![a, b].iter().all(|&operand| cx.are_alike(operand, id.value())) {
@@ -40,7 +46,7 @@ fn with_residual(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     candidates.sort_by_key(|(product, _)| Reverse(cx.position(product.node())));
     candidates.into_iter().filter(|&(product, _)| cx.graph.only_reader(product) == Some(id)).find_map(
         |(product, addend)| {
-            let planned = offer(cx, product.node(), Some(Residual { add: id, addend, clamp: add.clamp }))?;
+            let planned = offer(product.node(), Some(Residual { add: id, addend, clamp: add.clamp }))?;
             Some(planned.followed_by(" + add").without_broadcasting([a, b]))
         },
     )

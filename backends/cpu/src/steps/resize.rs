@@ -24,18 +24,14 @@ fn bind(cx: &Sizes<'_>, id: NodeId) -> Option<Bound> {
         false => as_floats(op.taps(axis, from[axis], to[axis])),
     });
     let factor = match elem.grid() {
-        Some(grid) => {
-            let gain = |taps: &Vec<Vec<(usize, f32)>>| {
-                taps.iter().map(|taps| taps.iter().map(|tap| f64::from(tap.1.abs())).sum()).fold(0.0, f64::max)
-            };
-            let span = f64::from(grid.storage().max()) - f64::from(grid.storage().min().min(0));
-            let fits = span * gain(&taps[0]) * gain(&taps[1]) <= i32::MAX.into();
-            factor(Resize::store(grid, result, cx.graph.rounding())).filter(|_| fits)?
-        }
+        Some(grid) => factor(Resize::store(grid, result, cx.graph.rounding()))?,
         None => elem.is_float().then_some(1.0)?,
     };
     let (Decoder { storage, zero, .. }, isa) = (decoder(elem, 1.0)?, cx.isa);
-    let (offset, encoder) = (zero * Resize::WEIGHT_UNIT.pow(2), encoder(result, Scaling::Times(factor), Clamp::NONE)?);
+    let (offset, encoder) = (
+        i64::from(zero) * i64::from(Resize::WEIGHT_UNIT).pow(2),
+        encoder(result, Scaling::Times(factor), Clamp::NONE)?,
+    );
     let kernel = Resample { input: from, channels: shape[shape.len() - 1], taps, storage, offset, encoder };
     Some(Bound::from_fn("resample", move |io| kernel.run(isa, io.inputs[0], io.outputs[0], io.pool)))
 }

@@ -37,12 +37,22 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     (1..=2).contains(&key_size).then(|| lookup(cx, &[id], &sources)).flatten()
 }
 
+/// Whether `id` is a function from the bytes `x` alone to bytes.
+pub(super) fn is_of_bytes(cx: &Context<'_>, id: NodeId, x: Value) -> bool {
+    varying_operands(cx, id).is_some_and(|operands| operands == [x]) && size(cx, x) == 1 && size(cx, id.value()) == 1
+}
+
+/// The table of a node that [is a function of bytes](is_of_bytes).
+pub(super) fn of_bytes(cx: &Context<'_>, id: NodeId) -> Option<[u8; 256]> {
+    tabulate(cx, &[id], &varying_operands(cx, id)?)?.bytes().try_into().ok()
+}
+
 fn size(cx: &Context<'_>, value: Value) -> usize {
     cx.graph.ty(value).elem.dtype().size()
 }
 
 /// The operands of an elementwise node that are not constant scalars, if none of them is broadcast.
-fn varying_operands(cx: &Context<'_>, id: NodeId) -> Option<Vec<Value>> {
+pub(super) fn varying_operands(cx: &Context<'_>, id: NodeId) -> Option<Vec<Value>> {
     let node = &cx.graph[id];
     let mut operands: Vec<_> =
         node.present_operands().filter(|&x| !(cx.is_constant(x) && cx.fixed_len(x) == Some(1))).collect();
@@ -74,24 +84,32 @@ fn every_key(elem: &ElemType, shape: &[usize]) -> Option<Tensor> {
     }
 }
 
-/// `nodes` are listed readers first.
-fn lookup(cx: &Context<'_>, nodes: &[NodeId], sources: &[Value]) -> Option<Planned> {
-    let key_size: usize = sources.iter().map(|&source| size(cx, source)).sum();
-    let mut values = HashMap::new();
-    for (index, &source) in sources.iter().enumerate() {
-        let mut shape = vec![1; sources.len()];
-        shape[index] = 1 << (8 * size(cx, source));
-        values.insert(source, every_key(&cx.graph.ty(source).elem, &shape)?);
-    }
+/// The result of the first of `nodes`, which are listed readers first, given `values` for their varying operands.
+pub(super) fn evaluate(cx: &Context<'_>, nodes: &[NodeId], mut values: HashMap<Value, Tensor>) -> Option<Tensor> {
     for &id in nodes.iter().rev() {
         let operand = |value: Value| values.get(&value).cloned().or_else(|| cx.constant(value));
         let operands: Vec<_> = cx.graph[id].operands().iter().map(|slot| slot.and_then(operand)).collect();
         let operands: Vec<_> = operands.iter().map(Option::as_ref).collect();
         values.insert(id.value(), evaluate_node(&cx.graph[id], &operands, cx.graph.rounding()).ok()?.pop()?);
     }
-    let table = values
-        .get(&nodes[0].value())
-        .filter(|table| table.len() == 1 << (8 * key_size) && table.dtype().size() <= 4)?;
+    values.remove(&nodes[0].value())
+}
+
+/// The result of `nodes` for every key.
+fn tabulate(cx: &Context<'_>, nodes: &[NodeId], sources: &[Value]) -> Option<Tensor> {
+    let mut values = HashMap::new();
+    for (index, &source) in sources.iter().enumerate() {
+        let mut shape = vec![1; sources.len()];
+        shape[index] = 1 << (8 * size(cx, source));
+        values.insert(source, every_key(&cx.graph.ty(source).elem, &shape)?);
+    }
+    evaluate(cx, nodes, values)
+}
+
+fn lookup(cx: &Context<'_>, nodes: &[NodeId], sources: &[Value]) -> Option<Planned> {
+    let key_size: usize = sources.iter().map(|&source| size(cx, source)).sum();
+    let table =
+        tabulate(cx, nodes, sources).filter(|table| table.len() == 1 << (8 * key_size) && table.dtype().size() <= 4)?;
     let (kernel, isa) = (Lookup::new(table.bytes().to_vec(), key_size), cx.isa);
     let name = if nodes.len() == 1 { "table".to_owned() } else { format!("table of {} nodes", nodes.len()) };
     let planned = Planned::from_fn(name, sources.iter().copied(), move |io| match *io.inputs {

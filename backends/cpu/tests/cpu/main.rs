@@ -1,7 +1,9 @@
 //! The CPU back end against the reference, on every instruction set and several thread counts.
 
+mod attention;
 mod elementwise;
 mod executor;
+mod fused;
 mod harness;
 mod integer;
 mod layers;

@@ -121,7 +121,7 @@ impl Function {
             Self::Gelu => map!(|x| math::gelu(simd, x)),
             Self::GeluTanh => map!(|x| math::gelu_tanh(simd, x)),
             Self::Silu => map!(|x| x * math::sigmoid(simd, x)),
-            Self::HardSwish => map!(|x| x * (x * simd.splat(1.0 / 6.0) + half).clamp(zero, one)),
+            Self::HardSwish => map!(|x| math::hard_swish(simd, x)),
             Self::HardSigmoid { slope, offset } => {
                 map!(|x| (x * simd.splat(slope) + simd.splat(offset)).clamp(zero, one))
             }

@@ -4,7 +4,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::Isa;
 use crate::pool::Pool;
-use crate::simd::{MAX_LANES, Simd, dispatch};
+use crate::simd::{Simd, dispatch};
 
 /// The results for every 8-bit or 16-bit key.
 #[derive(Debug)]
@@ -57,12 +57,7 @@ impl Lookup {
 
 #[inline(always)]
 fn bytes<S: Simd>(simd: S, table: &[u8; 256], keys: &[u8], out: &mut [u8]) {
-    let mut last = [0; 4 * MAX_LANES];
-    for (out, mut keys) in out.chunks_mut(4 * S::LANES).zip(keys.chunks(4 * S::LANES)) {
-        if keys.len() < 4 * S::LANES {
-            last[..keys.len()].copy_from_slice(keys);
-            keys = &last;
-        }
-        simd.store_ints_part(simd.look_up_bytes(table, bytemuck::pod_read_unaligned(&keys[..4 * S::LANES])), out);
+    for (out, keys) in out.chunks_mut(4 * S::LANES).zip(keys.chunks(4 * S::LANES)) {
+        simd.store_ints_part(simd.look_up_bytes(table, simd.load_bytes_part(keys)), out);
     }
 }

@@ -1,10 +1,10 @@
 //! Float convolution.
 
-use super::Finish;
-use super::border::Border;
+use super::Store;
 use super::pack::{pack, packed_len};
 use super::product::{Nest, Product};
 use super::{ConvShape, depthwise};
+use crate::Border;
 use crate::Isa;
 use crate::pool::Pool;
 
@@ -68,22 +68,23 @@ impl Conv {
     }
 
     /// Convolves `images` with `packed` weights.
-    pub fn run(
+    pub fn run<'a>(
         &self,
         isa: Isa,
         [images, packed]: [&[f32]; 2],
-        finish: Finish<'_>,
+        store: impl Into<Store<'a>>,
         out: &mut [f32],
         workspace: &mut [f32],
         pool: &mut Pool,
     ) {
+        let store: Store<'_> = store.into();
         if self.shape.is_depthwise() {
-            return depthwise::forward(isa, &self.shape, [images, packed], finish, out, pool);
+            return depthwise::forward(isa, &self.shape, [images, packed], store, out, pool);
         }
-        let (images, [inputs, outputs]) = (self.border.apply(images, workspace, pool), self.shape.group());
+        let (images, [inputs, outputs]) = (self.border.apply(images, 0.0, workspace, pool), self.shape.group());
         for group in 0..self.shape.groups {
             let (operands, first) = ([&images[group * inputs..], &packed[group * self.group_len()..]], group * outputs);
-            self.product.run(isa, operands, finish.skip(first, first), &mut out[first..], Some(pool));
+            self.product.run(isa, operands, store.skip(first, first), &mut out[first..], Some(pool));
         }
     }
 }

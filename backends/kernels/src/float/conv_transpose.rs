@@ -3,11 +3,11 @@
 //! With stride `s`, every `s`-th output pixel is reached by the same taps. Each such phase is a plain convolution, so
 //! no time is spent on inserted zeros.
 
-use super::Finish;
-use super::border::Border;
+use super::Store;
 use super::pack::{pack, packed_len};
 use super::product::{Nest, Product};
 use super::{ConvShape, depthwise};
+use crate::Border;
 use crate::pool::Pool;
 use crate::{Isa, Window};
 
@@ -130,25 +130,26 @@ impl ConvTranspose {
     }
 
     /// Spreads `images` through `packed` weights.
-    pub fn run(
+    pub fn run<'a>(
         &self,
         isa: Isa,
         [images, mut packed]: [&[f32]; 2],
-        finish: Finish<'_>,
+        store: impl Into<Store<'a>>,
         out: &mut [f32],
         workspace: &mut [f32],
         pool: &mut Pool,
     ) {
+        let store: Store<'_> = store.into();
         if self.shape.is_depthwise() {
-            return depthwise::transposed(isa, &self.shape, [images, packed], finish, out, pool);
+            return depthwise::transposed(isa, &self.shape, [images, packed], store, out, pool);
         }
-        let (images, [written, read]) = (self.border.apply(images, workspace, pool), self.shape.group());
+        let (images, [written, read]) = (self.border.apply(images, 0.0, workspace, pool), self.shape.group());
         for group in 0..self.shape.groups {
             for phase in &self.phases {
                 let weights = packed.split_off(..phase.packed_len()).expect("weights from `pack`");
                 let (source, target) = (phase.source + group * read, phase.target + group * written);
-                let finish = finish.skip(target, group * written);
-                phase.product.run(isa, [&images[source..], weights], finish, &mut out[target..], Some(pool));
+                let store = store.skip(target, group * written);
+                phase.product.run(isa, [&images[source..], weights], store, &mut out[target..], Some(pool));
             }
         }
     }

@@ -1,8 +1,13 @@
 //! Float depthwise convolution and its gradients. Vectors run along the channels.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+mod sliding;
 
-use super::{ConvShape, Finish};
+use bytemuck::cast_slice;
+
+use sliding::slide;
+
+use super::{ConvShape, Finish, Store};
+use crate::depthwise::sliding::{MAX_SIDE, for_each_stretch, suits, takes};
 use crate::depthwise::{self, Depthwise, Images, Lane};
 use crate::pool::Pool;
 use crate::simd::{Floats, MAX_LANES, Simd, clamp, dispatch, map_lanes};
@@ -10,6 +15,9 @@ use crate::{Isa, Storage};
 
 /// The pixels whose places in the result are listed at a time.
 const STORED_PIXELS: usize = 32;
+
+/// The floats of each input line that a sliding window reads before it goes on to the next channels.
+const STRETCH_FLOATS: usize = 2048;
 
 fn nanos(shape: &ConvShape) -> usize {
     shape.window.output_pixels() * shape.window.taps() * shape.outputs / 8
@@ -35,7 +43,7 @@ pub(super) fn forward(
     isa: Isa,
     shape: &ConvShape,
     [images, weights]: [&[f32]; 2],
-    finish: Finish,
+    store: Store,
     out: &mut [f32],
     pool: &mut Pool,
 ) {
@@ -47,29 +55,35 @@ pub(super) fn forward(
         outputs: channels,
         lane: Lane::Float,
         weights: cast_slice(weights),
-        start: finish.bias.map_or(&[], cast_slice),
+        start: store.finish.bias.map_or(&[], cast_slice),
         ends: &[],
     };
     let share = depthwise::task_pixels(&shape.window, pool, nanos(shape));
     pool.chunks(out, share * channels, |task, out, scratch| {
         let first = task * share;
-        conv.run(first..first + out.len() / channels, scratch, &mut |pixels, columns, sums, _| {
-            let finish = finish.skip(pixels.start * channels + columns.start, columns.start);
+        let pixels = first..first + out.len() / channels;
+        if suits(isa, &shape.window) && takes(&shape.window) {
+            let spare = scratch.slice(shape.window.input[1] * channels);
+            let most = (STRETCH_FLOATS / (channels * shape.window.stride[1])).max(16);
+            return for_each_stretch(&shape.window, images, (0.0, spare), pixels, most, &mut |stretch| {
+                let store = store.skip(stretch.pixels.start * channels, 0);
+                let out = &mut out[(stretch.pixels.start - first) * channels..][..stretch.pixels.len() * channels];
+                match shape.window.kernel[0] {
+                    3 => dispatch!(isa, slide::<3>(stretch, weights, &store, out)),
+                    _ => dispatch!(isa, slide::<MAX_SIDE>(stretch, weights, &store, out)),
+                }
+            });
+        }
+        conv.run(pixels, scratch, &mut |pixels, columns, sums, _| {
+            let store = store.skip(pixels.start * channels + columns.start, columns.start);
             let out = &mut out[(pixels.start - first) * channels + columns.start..];
-            dispatch!(isa, store(&finish, cast_slice_mut(sums), [pixels.len(), columns.len()], channels, out));
+            dispatch!(isa, write(&store, cast_slice(sums), [pixels.len(), columns.len()], channels, out));
         });
     });
 }
 
 #[inline(always)]
-fn store<S: Simd>(
-    simd: S,
-    finish: &Finish,
-    sums: &mut [f32],
-    [rows, width]: [usize; 2],
-    channels: usize,
-    out: &mut [f32],
-) {
+fn write<S: Simd>(simd: S, store: &Store, sums: &[f32], [rows, width]: [usize; 2], channels: usize, out: &mut [f32]) {
     assert!((rows - 1) * channels + width <= out.len());
     let mut targets = [0; STORED_PIXELS];
     for first in (0..rows).step_by(STORED_PIXELS) {
@@ -77,9 +91,9 @@ fn store<S: Simd>(
         for (target, row) in targets.iter_mut().zip(first..) {
             *target = row * channels;
         }
-        let sums = &mut sums[first * width.next_multiple_of(S::LANES)..];
+        let sums = &sums[first * width.next_multiple_of(S::LANES)..];
         // SAFETY: the assertion covers these rows.
-        unsafe { finish.store(simd, sums, width, targets, out.as_mut_ptr()) };
+        unsafe { store.write(simd, sums, width, targets, out.as_mut_ptr()) };
     }
 }
 
@@ -106,14 +120,14 @@ pub(super) fn transposed(
     isa: Isa,
     shape: &ConvShape,
     operands: [&[f32]; 2],
-    finish: Finish,
+    store: Store,
     out: &mut [f32],
     pool: &mut Pool,
 ) {
     let row_len = shape.window.input[1] * shape.inputs;
     pool.rows(out, row_len, nanos(shape), |first, band, _| {
         for (out, row) in band.chunks_exact_mut(row_len).zip(first..) {
-            dispatch!(narrow isa, transposed_row(shape, operands, finish.skip(row * row_len, 0), row, out));
+            dispatch!(narrow isa, transposed_row(shape, operands, store.skip(row * row_len, 0), row, out));
         }
     });
 }
@@ -123,12 +137,12 @@ fn transposed_row<S: Simd>(
     simd: S,
     shape: &ConvShape,
     [images, weights]: [&[f32]; 2],
-    finish: Finish,
+    store: Store,
     row: usize,
     out: &mut [f32],
 ) {
     let ConvShape { window, outputs: channels, .. } = *shape;
-    match finish.bias {
+    match store.finish.bias {
         Some(bias) => out.chunks_exact_mut(channels).for_each(|pixel| pixel.copy_from_slice(bias)),
         None => out.fill(0.0),
     }
@@ -147,7 +161,10 @@ fn transposed_row<S: Simd>(
             }
         }
     }
-    finish_row(finish, out);
+    finish_row(store.finish, out);
+    if let Some(activation) = store.activation {
+        activation.apply_to_pixels(simd, out, channels);
+    }
 }
 
 pub(super) fn weight_gradient(isa: Isa, shape: &ConvShape, operands: [&[f32]; 2], out: &mut [f32], pool: &mut Pool) {

@@ -1,5 +1,6 @@
 //! What happens to float sums as they are stored.
 
+use super::Activation;
 use crate::simd::{Floats, Simd};
 
 /// What happens to a sum before it is stored: `clamp(sum + bias)`, then `clamp(that + residual)` if there is one.
@@ -13,14 +14,38 @@ pub struct Finish<'a> {
     pub residual: Option<(&'a [f32], [f32; 2])>,
 }
 
+/// A [`Finish`], and then perhaps an activation.
+#[derive(Clone, Copy, Debug)]
+pub struct Store<'a> {
+    pub(super) finish: Finish<'a>,
+    pub(super) activation: Option<&'a Activation>,
+    /// The channel of the first result.
+    channel: usize,
+}
+
+impl<'a> From<Finish<'a>> for Store<'a> {
+    fn from(finish: Finish<'a>) -> Self {
+        finish.then(None)
+    }
+}
+
 impl<'a> Finish<'a> {
     /// Stores the sum as it is.
     pub const NONE: Self = Self { bias: None, clamp: [f32::NEG_INFINITY, f32::INFINITY], residual: None };
 
+    /// Goes on to apply `activation`.
+    pub fn then(self, activation: Option<&'a Activation>) -> Store<'a> {
+        Store { finish: self, activation, channel: 0 }
+    }
+}
+
+impl Store<'_> {
     /// The same, for a result that starts at `element`, in channel `channel`.
     pub(super) fn skip(self, element: usize, channel: usize) -> Self {
-        let residual = self.residual.map(|(residual, clamp)| (&residual[element..], clamp));
-        Self { bias: self.bias.map(|bias| &bias[channel..]), residual, ..self }
+        let Finish { bias, clamp, residual } = self.finish;
+        let residual = residual.map(|(residual, clamp)| (&residual[element..], clamp));
+        let finish = Finish { bias: bias.map(|bias| &bias[channel..]), clamp, residual };
+        Self { finish, channel: self.channel + channel, ..self }
     }
 
     /// Does all but add the bias to rows of `width` sums, which are padded to whole vectors, and writes each at its
@@ -29,10 +54,10 @@ impl<'a> Finish<'a> {
     /// # Safety
     /// Those results must be writable, and by this thread alone.
     #[inline(always)]
-    pub(super) unsafe fn store<S: Simd>(&self, simd: S, sums: &[f32], width: usize, targets: &[usize], out: *mut f32) {
+    pub(super) unsafe fn write<S: Simd>(&self, simd: S, sums: &[f32], width: usize, targets: &[usize], out: *mut f32) {
         let stride = width.next_multiple_of(S::LANES);
         let (whole, rest) = (width / S::LANES * S::LANES, width % S::LANES);
-        let (low, high) = (simd.splat(self.clamp[0]), simd.splat(self.clamp[1]));
+        let (low, high) = (simd.splat(self.finish.clamp[0]), simd.splat(self.finish.clamp[1]));
         assert!(targets.len() * stride <= sums.len());
         macro_rules! each_vector {
             (|$sum:ident, $at:ident, $len:ident| $result:expr) => {
@@ -55,7 +80,7 @@ impl<'a> Finish<'a> {
                 }
             };
         }
-        if let Some((residual, [least, greatest])) = self.residual {
+        if let Some((residual, [least, greatest])) = self.finish.residual {
             let (least, greatest) = (simd.splat(least), simd.splat(greatest));
             each_vector!(|sum, at, len| {
                 let addend = &residual[at..at + len];
@@ -64,6 +89,10 @@ impl<'a> Finish<'a> {
             });
         } else {
             each_vector!(|sum, at, _len| sum.clamp(low, high));
+        }
+        if let Some(activation) = self.activation {
+            // SAFETY: the caller's promise.
+            unsafe { activation.apply(simd, out, targets, [self.channel, width]) };
         }
     }
 }

@@ -67,7 +67,7 @@ impl MatMul {
         let multiply = |index: usize, out: &mut [f32], pool: Option<&mut Pool>| {
             let left = &left[self.left.order[index] * rows.len() * depth.len()..];
             let right = &packed[self.right.order[index] * self.matrix_len()..];
-            self.product.run(isa, [left, right], finish.skip(index * out_len, 0), out, pool);
+            self.product.run(isa, [left, right], finish.then(None).skip(index * out_len, 0), out, pool);
         };
         if batch < 2 * pool.threads() {
             out.chunks_exact_mut(out_len).enumerate().for_each(|(index, out)| multiply(index, out, Some(pool)));

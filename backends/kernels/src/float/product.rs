@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::Finish;
 use super::pack::packed_len;
 use super::tile::{self, Depth, MAX_COLUMNS, MAX_ROWS, MIN_ROWS, Sums, Tile};
+use super::{Finish, Store};
 use crate::Isa;
 use crate::pool::Pool;
 use crate::simd::{Floats, MAX_LANES, Simd, dispatch};
@@ -117,7 +117,7 @@ struct Checked<'a> {
     product: Product,
     left: &'a [f32],
     right: &'a [f32],
-    finish: Finish<'a>,
+    store: Store<'a>,
     out: *mut f32,
     /// Whether the sums start from what `out` holds.
     adds: bool,
@@ -145,19 +145,19 @@ impl Product {
         }
     }
 
-    fn checked<'a>(&self, [left, right]: [&'a [f32]; 2], finish: Finish<'a>, out: &'a mut [f32]) -> Checked<'a> {
+    fn checked<'a>(&self, [left, right]: [&'a [f32]; 2], store: Store<'a>, out: &'a mut [f32]) -> Checked<'a> {
         let out_len = self.out_rows().last().saturating_add(self.columns);
         assert!(self.depth.len() == 0 || self.rows.last().saturating_add(self.depth.last()) < left.len());
         assert!(packed_len(self.depth.len(), self.columns) <= right.len());
         assert!(out_len <= out.len() && self.out_rows().keeps_apart(self.columns));
         let product = Self { depth: self.depth.merged(), ..*self };
-        Checked { product, left, right, finish, out: out.as_mut_ptr(), adds: false }
+        Checked { product, left, right, store, out: out.as_mut_ptr(), adds: false }
     }
 
     /// Writes the product to `out`, or adds it if `adds`, from within another kernel. `right` is packed.
     #[inline(always)]
     pub(crate) fn run_here<S: Simd>(&self, simd: S, operands: [&[f32]; 2], out: &mut [f32], adds: bool) {
-        let checked = Checked { adds, ..self.checked(operands, Finish::NONE, out) };
+        let checked = Checked { adds, ..self.checked(operands, Finish::NONE.into(), out) };
         block(simd, &checked, 0..self.rows.len(), 0..self.columns);
     }
 
@@ -166,7 +166,7 @@ impl Product {
         &self,
         isa: Isa,
         operands: [&[f32]; 2],
-        finish: Finish<'_>,
+        store: Store<'_>,
         out: &mut [f32],
         pool: Option<&mut Pool>,
     ) {
@@ -174,7 +174,7 @@ impl Product {
         if rows == 0 || panels == 0 {
             return;
         }
-        let (isa, checked) = (isa.for_lanes(self.columns), self.checked(operands, finish, out));
+        let (isa, checked) = (isa.for_lanes(self.columns), self.checked(operands, store, out));
 
         // Cutting the larger operand spares each thread from reading all of it.
         let unit = if isa.has_avx512() { MAX_ROWS } else { 6 };
@@ -282,12 +282,12 @@ impl Band<'_> {
             let (stride, width) = (vectors * S::LANES, columns.len().min(vectors * S::LANES));
             let right = job.right[columns.start / PANEL * panel_len + pass.skipped * PANEL..].as_ptr();
             let next = right.wrapping_add(stride.div_ceil(PANEL) * panel_len);
-            if let Some(all) = job.finish.bias {
+            if let Some(all) = job.store.finish.bias {
                 for (vector, values) in all[columns.start..][..width].chunks(S::LANES).enumerate() {
                     simd.load_part(values).store(&mut bias[vector * S::LANES..]);
                 }
             }
-            let finish = if pass.is_last { job.finish.skip(columns.start, 0) } else { Finish::NONE };
+            let store = if pass.is_last { job.store.skip(columns.start, columns.start) } else { Finish::NONE.into() };
             let (out, mut top, mut index) = (job.out.wrapping_add(columns.start), 0, 0);
             while top < self.len {
                 // Two short tiles beat a full one and a short one.
@@ -318,7 +318,7 @@ impl Band<'_> {
                     let (start, start_stride) =
                         if pass.resumes { (tile_sums.cast_const(), stride) } else { (bias.as_ptr(), 0) };
                     tile.multiply(simd, [height, vectors], start, start_stride, tile_sums);
-                    finish.store(simd, &sums.0, width, targets, out);
+                    store.write(simd, &sums.0, width, targets, out);
                 }
                 (top, index) = (top + height, index + 1);
             }

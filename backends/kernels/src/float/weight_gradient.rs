@@ -1,10 +1,10 @@
 //! The gradient of a convolution's weights: a product whose depth runs over the pixels.
 
 use super::Finish;
-use super::border::Border;
 use super::pack::{pack, packed_len};
 use super::product::{Nest, PANEL, Product};
 use super::{ConvShape, depthwise};
+use crate::Border;
 use crate::Isa;
 use crate::pool::Pool;
 
@@ -63,7 +63,7 @@ impl WeightGradient {
         }
         let (packed, workspace) = workspace.split_at_mut(self.parts()[0]);
         let (transposed, workspace) = workspace.split_at_mut(self.parts()[1]);
-        let (images, [inputs, outputs]) = (self.border.apply(images, workspace, pool), self.shape.group());
+        let (images, [inputs, outputs]) = (self.border.apply(images, 0.0, workspace, pool), self.shape.group());
         let (pixels, rows) = (Nest::line(self.product.depth.len(), self.shape.outputs), self.product.rows.len());
         for (group, out) in out.chunks_exact_mut(rows * outputs).enumerate() {
             let right = if self.shape.outputs == PANEL && outputs == PANEL {
@@ -75,7 +75,7 @@ impl WeightGradient {
                 });
                 &*packed
             };
-            self.product.run(isa, [&images[group * inputs..], right], Finish::NONE, transposed, Some(pool));
+            self.product.run(isa, [&images[group * inputs..], right], Finish::NONE.into(), transposed, Some(pool));
             for (channel, out) in out.chunks_exact_mut(rows).enumerate() {
                 out.iter_mut().zip(transposed[channel..].iter().step_by(outputs)).for_each(|(out, sum)| *out = *sum);
             }

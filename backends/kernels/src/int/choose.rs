@@ -34,8 +34,6 @@ pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeCla
     });
     let row_nanos = |kernel: &Kernel, extra_share: f32| {
         let extras = extra_share * (depth.div_ceil(4) * columns.div_ceil(LANES)) as f32 / EXTRA_RATE;
-        // An extra fills only half of a wider vector, on one of fewer ports.
-        let extras = if kernel.lanes > LANES { 1.5 * extras } else { extras };
         let around = (depth * kernel.form.size()) as f32 / GATHER_RATE + columns as f32 / STORE_RATE;
         kernel.row_nanos(depth, columns) + extras + around
     };

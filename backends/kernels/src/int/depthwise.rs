@@ -2,10 +2,12 @@
 #![allow(unsafe_code)]
 
 mod pointwise;
+mod sliding;
 
 use bytemuck::{Zeroable, cast_slice};
 
 use pointwise::{Pointwise, work as work_pointwise};
+use sliding::Sliding;
 
 use super::dot::{Form, Kernel};
 use super::store::{Block, Sink};
@@ -30,6 +32,7 @@ pub(super) struct Depthwise {
     start: Vec<i32>,
     ends: Vec<i32>,
     pointwise: Option<Pointwise>,
+    sliding: Option<Sliding>,
 }
 
 /// The form of activations in the exact dot product of four bytes, if `isa` has one.
@@ -92,12 +95,14 @@ impl Depthwise {
             start.fill(rounder);
         }
         let pointwise = Pointwise::new(filter, codes, window);
-        Self { isa, codes, inputs, outputs, lane, flip, weights, start, ends, pointwise }
+        let sliding = Sliding::new(isa, filter, codes, window);
+        Self { isa, codes, inputs, outputs, lane, flip, weights, start, ends, pointwise, sliding }
     }
 
     pub fn name(&self) -> String {
         let kind = match self.lane {
             _ if self.pointwise.is_some() => "1x1",
+            _ if self.sliding.is_some() => "sliding",
             Lane::Float => "floats",
             Lane::Words => "words",
             Lane::Bytes => "bytes",
@@ -124,6 +129,10 @@ impl Depthwise {
             if let Some(pointwise) = self.pointwise.as_ref().filter(|_| Pointwise::takes(window)) {
                 // SAFETY: no two tasks share a pixel.
                 return unsafe { dispatch!(narrow self.isa, work_pointwise(pointwise, x, pixels, &sink, scratch)) };
+            }
+            if let Some(sliding) = self.sliding.as_ref().filter(|_| depthwise::sliding::takes(window)) {
+                // SAFETY: no two tasks share a pixel.
+                return unsafe { sliding.work(window, x, pixels, &sink, scratch) };
             }
             conv.run(pixels, scratch, &mut |rows, columns, sums, stride| {
                 // SAFETY: no two tasks share a pixel.

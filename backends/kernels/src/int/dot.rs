@@ -13,7 +13,10 @@ mod vnni;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use super::limit::{Extra, Limit};
+#[cfg(target_arch = "x86_64")]
+pub(super) use x86::add_remainder;
+
+use super::limit::Limit;
 use super::shuffled;
 use crate::Isa;
 use crate::simd::{opaque, prefetch};
@@ -133,9 +136,6 @@ pub(super) struct Job<'a> {
     pub start: &'a [i32],
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub row_terms: &'a [i32],
-    /// For each eight columns, the weights that were over the limit.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-    pub extras: [&'a [Extra]; 4],
     pub sums: *mut i32,
     pub sums_stride: usize,
     /// The next panel, which is only prefetched and need not exist.
@@ -208,7 +208,12 @@ unsafe fn tiles_of<D: Dot, const R: usize, const V: usize>(job: &Job<'_>, at: &m
     unsafe {
         let end = job.weights.add(job.steps * step_bytes);
         while at.row + R <= job.rows {
-            let mut sums = [job.start.as_ptr().cast::<[D::Sums; V]>().read_unaligned(); R];
+            let mut sums = [[job.start.as_ptr().cast::<D::Sums>().read_unaligned(); V]; R];
+            for sums in &mut sums {
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    *sum = job.start.as_ptr().cast::<D::Sums>().add(vector).read_unaligned();
+                }
+            }
             D::begin(&mut sums);
             let (mut first, mut weights) = (at.x, job.weights);
             if job.steps % 2 == 1 {

@@ -131,9 +131,9 @@ fn gather<S: Simd>(s: S, gather: &Gather, window: &Window, source: Source<'_>, g
     }
     let with_mirror = |byte: u8| u16::from_ne_bytes([byte, !byte]);
     match (gather.code_size, gather.form) {
-        (1, Form::Words) => copy!(flip, zero, |codes| widen::<S, false>(s, codes)),
+        (1, Form::Words) => copy!(flip, zero, |codes| widen(s, codes)),
         (1, Form::Mirrored) => {
-            copy!(with_mirror(byte_flip), with_mirror(byte_zero), |codes| widen::<S, true>(s, codes))
+            copy!(with_mirror(byte_flip), with_mirror(byte_zero), |codes| s.repeat_bytes(codes))
         }
         (1, _) if short => copy!(byte_flip, byte_zero, |codes: [u8; 16]| codes),
         (1, _) => copy!(byte_flip, byte_zero, |codes: [u8; 32]| codes),
@@ -141,14 +141,12 @@ fn gather<S: Simd>(s: S, gather: &Gather, window: &Window, source: Source<'_>, g
     }
 }
 
-/// Each byte as a word, or in both halves of one if `TWICE`.
 #[inline(always)]
-fn widen<S: Simd, const TWICE: bool>(simd: S, codes: [u8; 16]) -> [u16; 16] {
+fn widen<S: Simd>(simd: S, codes: [u8; 16]) -> [u16; 16] {
     let mut bytes = [0; 2 * MAX_LANES];
     bytes[..16].copy_from_slice(&codes);
     // SAFETY: no vector has more words than that.
     let words = unsafe { simd.read_words::<false>(bytes.as_ptr()) };
-    let words = if TWICE { simd.or(words, simd.shl_words(words, 8)) } else { words };
     bytemuck::pod_read_unaligned(&bytemuck::bytes_of(&words)[..32])
 }
 

@@ -44,6 +44,8 @@ struct Panel {
     bytes: usize,
     /// The columns, padded to whole vectors.
     width: usize,
+    /// For each eight columns, the weights that were over the limit.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     extras: [Range<usize>; 4],
 }
 
@@ -157,7 +159,6 @@ impl Panels {
             full: true,
             start: &[],
             row_terms: x.terms,
-            extras: Default::default(),
             sums: sums.as_mut_ptr(),
             sums_stride: stride,
             ahead: std::ptr::null(),
@@ -168,11 +169,16 @@ impl Panels {
             job.weights = packed.wrapping_add(panel.offset + part.start * panel.width * kernel.weight_size);
             job.ahead = job.weights.wrapping_add(panel.bytes);
             (job.full, job.start) = (panel.width > kernel.lanes, &panel.start);
-            if !self.extras.is_empty() {
-                job.extras = panel.extras.each_ref().map(|range| &self.extras[range.clone()]);
-            }
             // SAFETY: this CPU can run the kernel, `push` wrote the panel for it, and the assertions cover the rest.
             unsafe { (kernel.run)(&job) };
+            #[cfg(target_arch = "x86_64")]
+            if self.has_remainder() {
+                for (eighth, extras) in panel.extras.iter().enumerate().filter(|(_, extras)| !extras.is_empty()) {
+                    let sums = job.sums.wrapping_add(eighth * limit::LANES);
+                    // SAFETY: only kernels that have AVX2 leave extras, which lie within the panel.
+                    unsafe { super::dot::add_remainder(&self.extras[extras.clone()], x, sums, stride) };
+                }
+            }
             job.sums = job.sums.wrapping_add(panel.width);
         }
     }

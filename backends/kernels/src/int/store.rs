@@ -11,22 +11,38 @@ use std::ops::Range;
 pub use requantize::Requantizer;
 pub use scaled_rows::ScaledRows;
 
+use crate::simd::{Floats, Simd};
+
 /// An exact sum.
 trait Sum: Copy + Into<i64> {
-    fn to_f32(self) -> f32;
+    /// Writes `f32(sum) · multiplier` for each of `sums`.
+    fn scale<S: Simd>(simd: S, sums: &[Self], multipliers: &[f32], out: &mut [f32]);
 }
 
-macro_rules! sums {
-    ($($sum:ty),*) => {$(
-        impl Sum for $sum {
-            #[inline(always)]
-            fn to_f32(self) -> f32 {
-                self as f32
-            }
+impl Sum for i32 {
+    /// `multipliers` must go on to the end of a vector.
+    #[inline(always)]
+    fn scale<S: Simd>(simd: S, sums: &[i32], multipliers: &[f32], out: &mut [f32]) {
+        let whole = sums.len() / S::LANES * S::LANES;
+        let vectors = sums.chunks_exact(S::LANES).zip(multipliers.chunks_exact(S::LANES));
+        for (out, (sums, multipliers)) in out.chunks_exact_mut(S::LANES).zip(vectors) {
+            (simd.to_floats(simd.load_ints(sums)) * simd.load(multipliers)).store(out);
         }
-    )*};
+        if whole < sums.len() {
+            let scaled = simd.to_floats(simd.load_ints_part(&sums[whole..])) * simd.load(&multipliers[whole..]);
+            simd.store_part(scaled, &mut out[whole..]);
+        }
+    }
 }
-sums!(i32, i64);
+
+impl Sum for i64 {
+    #[inline(never)]
+    fn scale<S: Simd>(_: S, sums: &[i64], multipliers: &[f32], out: &mut [f32]) {
+        for ((out, &sum), multiplier) in out.iter_mut().zip(sums).zip(multipliers) {
+            *out = sum as f32 * multiplier;
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Store<'a> {
@@ -120,6 +136,7 @@ impl<'a> Sink<'a> {
     ///
     /// # Safety
     /// Nothing else may use the block meanwhile.
+    #[inline(never)]
     pub unsafe fn write(&self, mut block: Block, sums: &mut [i32]) {
         let columns = block.columns.len();
         if columns == self.size[1] && block.stride != columns && columns < 16 {
@@ -132,6 +149,8 @@ impl<'a> Sink<'a> {
             Store::Requantized(requantizer, residual) => requantizer.write(runs, residual),
             Store::ScaledRows(scales, isa) => scales.write(isa, runs),
         }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.look_up(&block) };
     }
 
     /// # Safety
@@ -142,6 +161,24 @@ impl<'a> Sink<'a> {
         match self.store {
             Store::Requantized(requantizer, residual) => requantizer.write_plainly(runs, residual),
             Store::ScaledRows(scales, _) => scales.write_wide(runs),
+        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.look_up(block) };
+    }
+
+    /// Applies the requantizer's table, if it has one.
+    ///
+    /// # Safety
+    /// Nothing else may use the block meanwhile.
+    #[inline(always)]
+    unsafe fn look_up(&self, block: &Block) {
+        if let Store::Requantized(requantizer, _) = self.store
+            && requantizer.has_table()
+        {
+            let results =
+                Block { rows: block.rows.clone(), columns: block.columns.clone(), stride: block.columns.len() };
+            // SAFETY: the caller's promise is passed on.
+            requantizer.look_up(unsafe { self.runs(&results, &[(); usize::MAX]) }.joined());
         }
     }
 
@@ -159,6 +196,7 @@ impl<'a> Sink<'a> {
 }
 
 /// Moves rows of fewer than 16 sums together, so that they can be stored in whole vectors.
+#[inline(never)]
 fn close_gaps(sums: &mut [i32], rows: usize, columns: usize, stride: usize) {
     fn by<const N: usize>(sums: &mut [i32], rows: usize, columns: usize, stride: usize) {
         for row in 1..rows {

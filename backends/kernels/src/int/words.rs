@@ -169,7 +169,6 @@ impl WordMatrix {
                 full: start.len() > kernel.lanes,
                 start,
                 row_terms: &[],
-                extras: Default::default(),
                 sums: sums[column - columns.start..].as_mut_ptr(),
                 sums_stride,
                 ahead: weights.as_ptr_range().end,

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Code, Floats, Simd, read_part_by_copy};
+use super::{Code, Floats, Simd, pairing, read_part_by_copy};
 use crate::Isa;
 
 /// Proof that this CPU has AVX2, FMA and F16C.
@@ -80,6 +80,11 @@ impl Simd for Avx2 {
         };
 
         look_up_bytes(table: &[u8; 256], keys: __m256i) -> __m256i = look_up_bytes(table, keys);
+        repeat_bytes(bytes: [u8; 16]) -> [u16; 16] = {
+            let twice: [u64; 4] =
+                [0x0303_0202_0101_0000, 0x0707_0606_0505_0404, 0x0b0b_0a0a_0909_0808, 0x0f0f_0e0e_0d0d_0c0c];
+            cast(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(bytes)), cast(twice)))
+        };
         load_halves(values: &[half::f16]) -> Register =
             Register(_mm256_cvtph_ps(cast::<[half::f16; 8], _>(*values.first_chunk().expect("a whole vector"))));
     }
@@ -108,6 +113,18 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn read_to_pair(self, from: *const u8) -> __m256i {
+        // SAFETY: `self` proves AVX2, and the caller vouches for eight bytes.
+        unsafe { _mm256_set1_epi64x(from.cast::<i64>().read_unaligned()) }
+    }
+
+    #[inline(always)]
+    fn pair_bytes<const HIGH: bool>(self, first: __m256i, second: __m256i) -> __m256i {
+        // SAFETY: `self` proves AVX2.
+        unsafe { blend_and_shuffle(first, second, cast(const { [pairing(HIGH, 0, 8), pairing(HIGH, 4, 12)] })) }
+    }
+
+    #[inline(always)]
     unsafe fn read_part<T: Code>(self, from: *const T, len: usize) -> __m256i {
         // SAFETY: `self` proves AVX2, the caller vouches for `len` numbers, and a masked load touches no others.
         unsafe {
@@ -118,6 +135,22 @@ impl Simd for Avx2 {
             _mm256_maskload_epi32(from.cast(), mask)
         }
     }
+}
+
+/// The compiler would turn the intrinsics into slower shuffles.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn blend_and_shuffle(first: __m256i, second: __m256i, places: __m256i) -> __m256i {
+    let both;
+    // SAFETY: an AVX2 instruction on registers alone.
+    unsafe {
+        std::arch::asm!(
+            "vpblendd {}, {}, {}, 0xcc",
+            lateout(ymm_reg) both, in(ymm_reg) first, in(ymm_reg) second,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    _mm256_shuffle_epi8(both, places)
 }
 
 /// Looks the keys up in each sixteenth of the table, and picks by their high bits.

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Code, Floats, Simd};
+use super::{Code, Floats, Simd, pairing};
 use crate::Isa;
 
 /// Proof that this CPU has AVX-512 F, BW, DQ and VL, and all that [`super::Avx2`] proves.
@@ -82,6 +82,7 @@ impl Simd for Avx512 {
         };
 
         look_up_bytes(table: &[u8; 256], keys: __m512i) -> __m512i = look_up_bytes(table, keys);
+        load_bytes_part(bytes: &[u8]) -> __m512i = _mm512_maskz_loadu_epi8(first_bytes(bytes.len().min(64)), bytes.as_ptr().cast());
         load_halves(values: &[half::f16]) -> Register =
             Register(_mm512_cvtph_ps(cast::<[half::f16; 16], _>(*values.first_chunk().expect("a whole vector"))));
     }
@@ -110,6 +111,18 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn read_to_pair(self, from: *const u8) -> __m512i {
+        // SAFETY: `self` proves AVX-512, and the caller vouches for 16 bytes.
+        unsafe { _mm512_zextsi128_si512(_mm_loadu_si128(from.cast())) }
+    }
+
+    #[inline(always)]
+    fn pair_bytes<const HIGH: bool>(self, first: __m512i, second: __m512i) -> __m512i {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { permute_and_shuffle(first, second, cast(const { [pairing(HIGH, 0, 4); 4] })) }
+    }
+
+    #[inline(always)]
     unsafe fn read_part<T: Code>(self, from: *const T, len: usize) -> __m512i {
         let mask = ((1_u32 << len) - 1) as __mmask16;
         // SAFETY: `self` proves AVX-512, the caller vouches for `len` numbers, and a masked load touches no others.
@@ -126,10 +139,31 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     unsafe fn write_part(self, to: *mut u8, value: __m512i, len: usize) {
-        let mask = u64::MAX.unbounded_shr(64 - len as u32);
         // SAFETY: `self` proves AVX-512, the caller vouches for `len` bytes, and a masked store touches no others.
-        unsafe { _mm512_mask_storeu_epi8(to.cast(), mask, value) }
+        unsafe { _mm512_mask_storeu_epi8(to.cast(), first_bytes(len), value) }
     }
+}
+
+#[inline(always)]
+fn first_bytes(len: usize) -> __mmask64 {
+    u64::MAX.unbounded_shr(64 - len as u32)
+}
+
+/// Gives each quarter of a register its four bytes of `first` and of `second`, then shuffles them. The compiler would
+/// turn the intrinsics into more instructions.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn permute_and_shuffle(mut first: __m512i, second: __m512i, places: __m512i) -> __m512i {
+    let fours = _mm512_setr_epi32(0, 16, 0, 0, 1, 17, 0, 0, 2, 18, 0, 0, 3, 19, 0, 0);
+    // SAFETY: an AVX-512 instruction on registers alone.
+    unsafe {
+        std::arch::asm!(
+            "vpermt2d {}, {}, {}",
+            inout(zmm_reg) first, in(zmm_reg) fours, in(zmm_reg) second,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    _mm512_shuffle_epi8(first, places)
 }
 
 /// Reads the table as 128 words, and takes from each key's word the byte that its lowest bit names.

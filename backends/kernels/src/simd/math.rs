@@ -68,6 +68,11 @@ pub(crate) fn sigmoid<S: Simd>(simd: S, x: S::F) -> S::F {
 }
 
 #[inline(always)]
+pub(crate) fn hard_swish<S: Simd>(simd: S, x: S::F) -> S::F {
+    x * (x * simd.splat(1.0 / 6.0) + simd.splat(0.5)).clamp(simd.splat(0.0), simd.splat(1.0))
+}
+
+#[inline(always)]
 pub(crate) fn tanh<S: Simd>(simd: S, x: S::F) -> S::F {
     let (one, two) = (simd.splat(1.0), simd.splat(2.0));
     let near_zero = x * polynomial(simd, x * x, [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0]);

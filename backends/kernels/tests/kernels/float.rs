@@ -11,13 +11,15 @@ fn integers(rng: &mut Rng, len: usize) -> Vec<f32> {
 fn random_shape(rng: &mut Rng) -> ConvShape {
     let mut pair = |low, high| [rng.usize(low..=high), rng.usize(low..=high)];
     let (kernel, stride, dilation, pad, output) = (pair(1, 3), pair(1, 3), pair(1, 2), pair(0, 2), pair(1, 6));
+    // Square windows have depthwise kernels of their own.
+    let kernel = rng.choice([kernel, kernel, kernel, [3, 3], [5, 5]]).unwrap();
     let window = Window { batch: rng.usize(1..=2), input: [0, 0], output, kernel, stride, dilation, pad };
     let input = [0, 1].map(|axis| {
         let reach = (output[axis] - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1;
         (reach + 1).saturating_sub(pad[axis] + rng.usize(0..3)).max(1)
     });
     let (groups, inputs, outputs) = match rng.u8(0..8) {
-        0 | 1 => (rng.usize(2..60), 1, 1),
+        0 | 1 | 7 => (rng.usize(2..90), 1, 1),
         2 | 3 => (rng.usize(2..4), rng.usize(1..6), rng.usize(1..20)),
         4 => (1, rng.usize(250..300), rng.usize(1..4)),
         _ => (1, rng.usize(1..20), rng.usize(1..40)),

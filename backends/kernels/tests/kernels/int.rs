@@ -303,14 +303,18 @@ fn depthwise_convolutions_are_exact() {
         let stride = rng.usize(1..=2);
         let window = match rng.u8(..9) {
             0 => window(rng, [1, 1], [1, 1], [1, 1], 12),
-            1..5 => any_window(rng, 16),
+            1..=4 => any_window(rng, 16),
+            5 | 6 => window(rng, [5, 5], [stride; 2], [1, 1], 14),
             _ => window(rng, [3, 3], [stride; 2], [1, 1], 20),
         };
         let (inputs, storage) = (rng.usize(2..72), ALL[rng.usize(..10).saturating_sub(2) % 6 % 4]);
         let outputs = inputs * [1, 1, 1, 1, 2, 3][rng.usize(..6)];
         Case::new(rng, window, [inputs, outputs, inputs], storage)
     });
-    assert_ran_on_avx2(&names, &["depthwise 1x1, avx2", "depthwise floats, avx2", "depthwise words, avx2"]);
+    assert_ran_on_avx2(
+        &names,
+        &["depthwise 1x1, avx2", "depthwise sliding, avx2", "depthwise floats, avx2", "depthwise words, avx2"],
+    );
     assert!(names.contains("depthwise bytes, portable"));
 }
 

@@ -77,6 +77,8 @@ fn attention_obeys_either_kind_of_mask_at_any_size() {
     let mut rng = Rng::with_seed(3);
     for case in 0..24 {
         let [batch, queries, keys, heads, depth, value_depth] = [3, 40, 40, 4, 20, 36].map(|end| rng.usize(1..end));
+        // Some cases have several tiles of queries and of keys.
+        let [queries, keys] = if case % 5 == 0 { [queries + 48, 11 * keys + 190] } else { [queries, keys] };
         let shape = AttentionShape { batch, queries, keys, heads, depth, value_depth };
         let [query, key, value] =
             [queries * depth, keys * depth, keys * value_depth].map(|len| noise(&mut rng, batch * heads * len));

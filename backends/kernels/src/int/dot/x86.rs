@@ -6,11 +6,12 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::marker::PhantomData;
 
-use bytemuck::{Pod, cast};
+use bytemuck::{Pod, Zeroable, cast};
 
 use super::{Dot, Form, Job, Kernel, panel};
 use crate::Isa;
-use crate::int::limit::{Extra, Limit};
+use crate::int::limit::{Extra, LANES, Limit};
+use crate::int::panels::Rows;
 use crate::int::shuffled::SHUFFLE_BYTES;
 
 /// The rows of a tile, with 16 registers and with 32.
@@ -119,8 +120,6 @@ trait Vector: Pod {
     unsafe fn broadcast(at: *const u8) -> Self;
     /// Signed bytes, as words.
     unsafe fn widen(at: *const u8) -> Self;
-    /// The weights of an extra in the `eighth` eight lanes, and zeros in any others.
-    unsafe fn spread(extra: &Extra, eighth: usize) -> Self;
     /// Sixteen bytes of a row, through each of the two shuffles at `shuffles`.
     unsafe fn deal(x: *const u8, shuffles: *const u8) -> [Self; 2];
 
@@ -217,11 +216,6 @@ impl Vector for __m256i {
         unsafe { _mm256_cvtepi8_epi16(_mm_loadu_si128(at.cast())) }
     }
 
-    #[inline(always)]
-    unsafe fn spread(extra: &Extra, _: usize) -> Self {
-        cast(extra.weights)
-    }
-
     /// The tile leaves no registers for the shuffles.
     #[inline]
     #[target_feature(enable = "avx2")]
@@ -275,12 +269,6 @@ impl Vector for __m512i {
     unsafe fn widen(at: *const u8) -> Self {
         // SAFETY: the caller's promises.
         unsafe { _mm512_cvtepi8_epi16(_mm256_loadu_si256(at.cast())) }
-    }
-
-    #[inline(always)]
-    unsafe fn spread(extra: &Extra, eighth: usize) -> Self {
-        // SAFETY: the caller vouches for the instruction set.
-        unsafe { _mm512_maskz_broadcast_i32x8(0xff << (8 * eighth), cast(extra.weights)) }
     }
 
     #[inline(always)]
@@ -440,24 +428,6 @@ impl<T: Vector> Dot for Pairs<T> {
             }
         }
     }
-
-    /// Adds the sparse remainder.
-    #[inline(always)]
-    unsafe fn finish<const R: usize, const V: usize>(sums: &mut [[T; V]; R], job: &Job<'_>, row: usize) {
-        for vector in 0..V {
-            for eighth in 0..T::LANES / 8 {
-                for extra in job.extras[vector * T::LANES / 8 + eighth] {
-                    for (index, sums) in sums.iter_mut().enumerate() {
-                        // SAFETY: an extra lies within the depth of its panel.
-                        unsafe {
-                            let x = T::broadcast(job.x.add((row + index) * job.x_stride + extra.at as usize));
-                            sums[vector] = sums[vector].add_pairs(x, T::spread(extra, eighth));
-                        }
-                    }
-                }
-            }
-        }
-    }
 }
 
 /// Two `vpmaddubsw` added in 16 bits, then widened: exact under [`Limit::Fours`].
@@ -478,12 +448,6 @@ impl<T: Vector> Dot for Fours<T> {
                 T::add_fours_to_row(sums, [T::broadcast(x), T::broadcast(x.add(4))], weights, w);
             }
         }
-    }
-
-    #[inline(always)]
-    unsafe fn finish<const R: usize, const V: usize>(sums: &mut [[T; V]; R], job: &Job<'_>, row: usize) {
-        // SAFETY: the remainder has the same form under both limits.
-        unsafe { Pairs::<T>::finish(sums, job, row) }
     }
 }
 
@@ -549,10 +513,51 @@ impl<T: Vector, const FOURS: bool> Dot for Shuffled<T, FOURS> {
             }
         }
     }
+}
 
+/// Adds the products with `extras` to eight sums of each row.
+///
+/// # Safety
+/// The CPU must have AVX2, `x` must cover the depth of the extras, and `sums` eight in each of its rows.
+#[target_feature(enable = "avx2")]
+pub(in crate::int) unsafe fn add_remainder(extras: &[Extra], x: &Rows<'_>, sums: *mut i32, stride: usize) {
     #[inline(always)]
-    unsafe fn finish<const R: usize, const V: usize>(sums: &mut [[T; V]; R], job: &Job<'_>, row: usize) {
-        // SAFETY: the remainder has the same form.
-        unsafe { Pairs::<T>::finish(sums, job, row) }
+    unsafe fn tile<const R: usize>(
+        extras: &[Extra],
+        x: *const u8,
+        x_stride: usize,
+        sums: *mut [i32; LANES],
+        stride: usize,
+    ) {
+        let mut tile = [__m256i::zeroed(); R];
+        // SAFETY: the caller's promises.
+        unsafe {
+            for (row, sum) in tile.iter_mut().enumerate() {
+                *sum = cast(sums.byte_add(4 * row * stride).read());
+            }
+            for extra in extras {
+                for (row, sum) in tile.iter_mut().enumerate() {
+                    *sum = sum
+                        .add_pairs(__m256i::broadcast(x.add(row * x_stride + extra.at as usize)), cast(extra.weights));
+                }
+            }
+            for (row, sum) in tile.into_iter().enumerate() {
+                sums.byte_add(4 * row * stride).write(cast(sum));
+            }
+        }
+    }
+    let mut row = 0;
+    while row < x.count {
+        let (first, sums) = (x.bytes[row * x.stride..].as_ptr(), sums.wrapping_add(row * stride).cast());
+        // SAFETY: the caller's promises.
+        unsafe {
+            if row + ROWS_512 <= x.count {
+                tile::<ROWS_512>(extras, first, x.stride, sums, stride);
+                row += ROWS_512;
+            } else {
+                tile::<1>(extras, first, x.stride, sums, stride);
+                row += 1;
+            }
+        }
     }
 }

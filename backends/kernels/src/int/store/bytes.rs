@@ -1,7 +1,7 @@
 //! The common store, from sums to bytes. It clamps after narrowing, where one instruction does four vectors of results.
 
 use super::Runs;
-use super::requantize::{Residual, Scaled};
+use super::requantize::{Prelu, Residual, Scaled, Then};
 use crate::simd::{Floats, Simd, dispatch};
 use crate::{Encoder, Scaling, Storage};
 
@@ -16,23 +16,20 @@ pub(super) struct ByteRange {
 
 impl ByteRange {
     /// `None` unless the result is bytes, and no float that is converted can overflow an `i32`.
-    pub(super) fn new(
-        multipliers: &[f32],
-        result: &Encoder,
-        residual: Option<&Residual>,
-        leak: Option<f32>,
-    ) -> Option<Self> {
-        let gain = match (result.scaling, leak) {
-            (Scaling::Times(1.0), None) => 1.0,
-            (Scaling::Over(step), Some(slope)) if slope.abs() <= 1.0 => 2.0 / step,
-            _ => return None,
-        };
-        let converts = match residual {
-            None => multipliers.iter().all(|multiplier| (multiplier * gain).abs() < 1.0),
-            Some(Residual { multiplier, other, .. }) => {
-                let moderate = [multiplier, &other.scale].iter().all(|factor| factor.abs() < 1024.0);
-                moderate && other.storage.size() == 1 && multipliers.iter().all(|multiplier| multiplier.is_finite())
+    pub(super) fn new(multipliers: &[f32], result: &Encoder, then: &Then) -> Option<Self> {
+        let are_small = |gain: f32| multipliers.iter().all(|multiplier| (multiplier * gain).abs() < 1.0);
+        let are_finite = multipliers.iter().all(|multiplier| multiplier.is_finite());
+        let is_moderate = |factor: f32| factor.abs() < 1024.0;
+        let converts = match (result.scaling, then) {
+            (Scaling::Times(1.0), Then::Nothing) => are_small(1.0),
+            (Scaling::Over(step), Then::Leak(slope)) => slope.abs() <= 1.0 && are_small(2.0 / step),
+            (Scaling::Times(1.0), Then::Add(Residual { multiplier, other, .. })) => {
+                are_finite && is_moderate(*multiplier) && is_moderate(other.scale) && other.storage.size() == 1
             }
+            (Scaling::Times(1.0), Then::Prelu(Prelu { factors, slopes, .. })) => {
+                are_finite && is_moderate(factors[0]) && slopes.iter().all(|slope| is_moderate(slope * factors[1]))
+            }
+            _ => false,
         };
         let [low, high] = result.clamp.map(|bound| bound.round_ties_even() as i32);
         if !(converts && result.storage.size() == 1) {
@@ -47,12 +44,13 @@ impl ByteRange {
         macro_rules! with {
             ($finish:expr) => {{
                 let finish = $finish;
-                dispatch!(scaled.isa, write::<_>(self, &scaled.multipliers, runs, finish, other))
+                dispatch!(scaled.isa, write::<_>(self, scaled, runs, finish, other))
             }};
         }
-        match (&scaled.residual, scaled.leak, scaled.result.scaling) {
-            (_, Some(slope), Scaling::Over(step)) => with!(Leaky { slope, step }),
-            (Some(residual), ..) => with!(Added::new(residual)),
+        match (&scaled.then, scaled.result.scaling) {
+            (&Then::Leak(slope), Scaling::Over(step)) => with!(Leaky { slope, step }),
+            (Then::Add(residual), _) => with!(Added::new(residual)),
+            (&Then::Prelu(Prelu { clamp, factors, .. }), _) => with!(Sloped { clamp, factors }),
             _ if self.zero == 0 && self.span == u8::MAX => with!(Alone::<true>),
             _ => with!(Alone::<false>),
         }
@@ -62,10 +60,11 @@ impl ByteRange {
 /// What happens between scaling and rounding.
 trait Finish: Copy {
     const ADDS: bool = false;
+    const HAS_SLOPES: bool = false;
     /// Results run from 0 to 255 steps, as after a relu, so narrowing clamps them by itself.
     const NARROWING_CLAMPS: bool = false;
 
-    /// `other` has the residual's bytes, if this adds.
+    /// `other` has the residual's bytes if this adds, and the bits of the slopes if it has them.
     fn apply<S: Simd>(self, simd: S, scaled: S::F, other: S::I) -> S::F;
 }
 
@@ -95,6 +94,35 @@ impl Finish for Leaky {
     }
 }
 
+/// The layer's own result, less its zero point.
+#[inline(always)]
+pub(super) fn rounded<S: Simd>(simd: S, scaled: S::F, [low, high]: [f32; 2]) -> S::F {
+    let own = scaled.clamp(simd.splat(low), simd.splat(high));
+    // Portable code has no instruction that rounds.
+    if S::REGISTERS < 16 { simd.round_small(own) } else { own.round_ties_even() }
+}
+
+/// See [`Prelu`].
+#[inline(always)]
+pub(super) fn sloped<S: Simd>(simd: S, own: S::F, slopes: S::F, [above, below]: [f32; 2]) -> S::F {
+    simd.select(simd.less(own, simd.splat(0.0)), own * slopes * simd.splat(below), own * simd.splat(above))
+}
+
+#[derive(Clone, Copy)]
+struct Sloped {
+    clamp: [f32; 2],
+    factors: [f32; 2],
+}
+
+impl Finish for Sloped {
+    const HAS_SLOPES: bool = true;
+
+    #[inline(always)]
+    fn apply<S: Simd>(self, simd: S, scaled: S::F, slopes: S::I) -> S::F {
+        sloped(simd, rounded(simd, scaled, self.clamp), simd.float_of_bits(slopes), self.factors)
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Added {
     clamp: [f32; 2],
@@ -120,8 +148,7 @@ impl Finish for Added {
 
     #[inline(always)]
     fn apply<S: Simd>(self, simd: S, scaled: S::F, other: S::I) -> S::F {
-        let own = scaled.clamp(simd.splat(self.clamp[0]), simd.splat(self.clamp[1]));
-        let own = if S::LANES == 8 { own.round_ties_even() } else { simd.round_small(own) };
+        let own = rounded(simd, scaled, self.clamp);
         let other = simd.float_of_bits(simd.xor(other, simd.splat_int(self.other_bits))) - simd.splat(self.other_zero);
         own * simd.splat(self.multiplier) + other * simd.splat(self.other_scale)
     }
@@ -136,6 +163,9 @@ struct Cursor<S, F> {
     /// The distances between runs, of sums and of results.
     stride: usize,
     width: usize,
+    /// From the first column of the result on.
+    multipliers: *const f32,
+    slopes: *const f32,
     sums: *const i32,
     other: *const u8,
     out: *mut u8,
@@ -144,15 +174,15 @@ struct Cursor<S, F> {
 impl<S: Simd, F: Finish> Cursor<S, F> {
     /// Writes `len` results of each run, which end in the last of `N` vectors, and fill it if `WHOLE`.
     ///
-    /// The pointers must cover them, and `multipliers` all `N` vectors.
+    /// The pointers must cover them, and all `N` vectors of multipliers and slopes from `column` on.
     #[inline(always)]
-    unsafe fn write<const N: usize, const WHOLE: bool>(&self, multipliers: *const f32, len: usize) {
+    unsafe fn write<const N: usize, const WHOLE: bool>(&self, column: usize, len: usize) {
         let Self { simd, range, finish, mut sums, mut other, mut out, .. } = *self;
         let [least, span] = [range.least, range.span].map(|byte| i32::from_ne_bytes([byte; 4]));
         let (zero, last) = (simd.splat_int(0), len - (N - 1) * S::LANES);
         // SAFETY: the caller's promise.
         unsafe {
-            let multipliers = multipliers.cast::<[S::F; N]>().read_unaligned();
+            let multipliers = self.multipliers.add(column).cast::<[S::F; N]>().read_unaligned();
             for _ in 0..self.count {
                 let mut codes = [zero; 4];
                 for vector in 0..N {
@@ -161,6 +191,7 @@ impl<S: Simd, F: Finish> Cursor<S, F> {
                     let other = match F::ADDS {
                         true if is_whole => simd.read(other.add(at)),
                         true => simd.read_part(other.add(at), last),
+                        false if F::HAS_SLOPES => simd.read(self.slopes.add(column + at)),
                         false => zero,
                     };
                     codes[vector] =
@@ -190,42 +221,37 @@ impl<S: Simd, F: Finish> Cursor<S, F> {
 }
 
 #[inline(always)]
-fn write<S: Simd, F: Finish>(
-    simd: S,
-    range: ByteRange,
-    multipliers: &[f32],
-    runs: Runs<'_, i32>,
-    finish: F,
-    other: &[u8],
-) {
+fn write<S: Simd, F: Finish>(simd: S, range: ByteRange, scaled: &Scaled, runs: Runs<'_, i32>, finish: F, other: &[u8]) {
     let block = 4 * S::LANES;
     let runs = if runs.len.is_multiple_of(block) { runs } else { runs.joined() };
     let Runs { count, len, mut column, at, width, sums, stride, out, element_size, .. } = runs;
-    assert!(element_size == 1 && multipliers.len() >= width + 2 * block);
+    let slopes = if let Then::Prelu(prelu) = &scaled.then { &prelu.slopes } else { &scaled.multipliers };
+    assert!(element_size == 1 && scaled.multipliers.len().min(slopes.len()) >= width + 2 * block);
+    let (multipliers, slopes) = (scaled.multipliers.as_ptr(), slopes.as_ptr());
     assert!(!F::ADDS || at + (count - 1) * width + len <= other.len());
     let other = other.as_ptr().wrapping_add(at);
-    let mut cursor = Cursor { simd, range, finish, count, stride, width, sums: sums.as_ptr(), other, out };
+    let mut cursor =
+        Cursor { simd, range, finish, count, stride, width, multipliers, slopes, sums: sums.as_ptr(), other, out };
     let (advance, mut left) = (if width > block { block } else { usize::from(block as u8 % width as u8) }, len);
     // SAFETY: each step stays within the runs, and within two blocks of multipliers of a column.
     unsafe {
         // Down the runs first, so that the multipliers stay in registers.
         while left >= block {
-            cursor.write::<4, true>(multipliers.as_ptr().add(column), block);
+            cursor.write::<4, true>(column, block);
             cursor.advance(block);
             (left, column) = (left - block, column + advance);
             column -= if column >= width { width } else { 0 };
         }
         if left >= block / 2 {
-            cursor.write::<2, true>(multipliers.as_ptr().add(column), block / 2);
+            cursor.write::<2, true>(column, block / 2);
             cursor.advance(block / 2);
             (left, column) = (left - block / 2, column + block / 2);
         }
-        let multipliers = multipliers.as_ptr().add(column);
         match left {
             0 => {}
-            _ if left == S::LANES => cursor.write::<1, true>(multipliers, left),
-            _ if left < S::LANES => cursor.write::<1, false>(multipliers, left),
-            _ => cursor.write::<2, false>(multipliers, left),
+            _ if left == S::LANES => cursor.write::<1, true>(column, left),
+            _ if left < S::LANES => cursor.write::<1, false>(column, left),
+            _ => cursor.write::<2, false>(column, left),
         }
     }
 }

@@ -1,12 +1,12 @@
 //! The store for grids that are known beforehand.
 
-use super::bytes::ByteRange;
+use super::bytes::{ByteRange, rounded, sloped};
 use super::{Run, Runs, Sum};
-use crate::simd::{Simd, clamp, dispatch, round_small};
+use crate::simd::{Simd, dispatch, map_lanes};
 use crate::{Decoder, Encoder, Isa, Scaling, Storage};
 
 /// The results that the plain path makes at a time. The table of multipliers runs on by as many.
-const CHUNK: usize = 128;
+const CHUNK: usize = 256;
 
 type Rule = dyn Fn(usize, i64) -> i32 + Send + Sync;
 
@@ -14,6 +14,8 @@ type Rule = dyn Fn(usize, i64) -> i32 + Send + Sync;
 pub struct Requantizer {
     columns: usize,
     method: Method,
+    /// What each resulting byte is replaced by.
+    table: Option<(Isa, Box<[u8; 256]>)>,
 }
 
 enum Method {
@@ -26,12 +28,33 @@ pub(super) struct Scaled {
     pub isa: Isa,
     /// Repeats, so that a run can go on past the end of a row.
     pub multipliers: Vec<f32>,
-    /// Applies to the scaled sum, or to the total if there is a residual.
+    /// Applies to what `then` gives.
     pub result: Encoder,
-    pub residual: Option<Residual>,
-    /// What a negative scaled sum is multiplied by, as in a leaky relu.
-    pub leak: Option<f32>,
+    pub then: Then,
     fast: Option<ByteRange>,
+}
+
+/// What happens to a scaled sum before it is encoded.
+pub(super) enum Then {
+    Nothing,
+    Add(Residual),
+    /// What a negative one is multiplied by, as in a leaky relu.
+    Leak(f32),
+    Prelu(Prelu),
+}
+
+pub(super) struct Prelu {
+    /// The bounds of the convolution's own result, less its zero point.
+    pub clamp: [f32; 2],
+    /// What that result is multiplied by from 0 up, and below 0 after its slope.
+    pub factors: [f32; 2],
+    /// They repeat as the multipliers do.
+    pub slopes: Vec<f32>,
+}
+
+/// `values`, going round again for [`CHUNK`] more.
+fn repeated(values: &[f32]) -> Vec<f32> {
+    values.iter().copied().cycle().take(values.len() + CHUNK).collect()
 }
 
 pub(super) struct Residual {
@@ -46,9 +69,12 @@ impl Requantizer {
     /// Gives `round_ties_even(clamp(f32(sum) · multipliers[channel])) + zero`, or for floats only the clamped product.
     pub fn new(isa: Isa, multipliers: &[f32], storage: Storage, zero: i32, clamp: [f32; 2]) -> Self {
         let columns = multipliers.len();
-        let multipliers = multipliers.iter().copied().cycle().take(columns + CHUNK).collect();
         let result = Encoder { storage, zero, scaling: Scaling::Times(1.0), clamp };
-        Self { columns, method: Method::Scaled(Scaled::new(isa, multipliers, result, None, None)) }
+        Self {
+            columns,
+            method: Method::Scaled(Scaled::new(isa, repeated(multipliers), result, Then::Nothing)),
+            table: None,
+        }
     }
 
     /// Gives the low `element_size` bytes of `rule(channel, sum)`. This is several times slower than [`Self::new`].
@@ -57,43 +83,74 @@ impl Requantizer {
         element_size: usize,
         rule: impl Fn(usize, i64) -> i32 + Send + Sync + 'static,
     ) -> Self {
-        Self { columns, method: Method::Custom { element_size, rule: Box::new(rule) } }
+        Self { columns, method: Method::Custom { element_size, rule: Box::new(rule) }, table: None }
     }
 
     /// Goes on from the rounded result `q` to `total(f32(q − zero) · multiplier + other(residual))`.
     ///
     /// Gives `None` unless this makes integers by [`Self::new`] and adds nothing yet.
     pub fn then_add(self, multiplier: f32, other: Decoder, total: Encoder) -> Option<Self> {
-        let Method::Scaled(Scaled { isa, multipliers, result, residual: None, leak: None, .. }) = self.method else {
-            return None;
-        };
-        let residual =
-            (result.storage != Storage::F32).then_some(Residual { clamp: result.clamp, multiplier, other })?;
-        Some(Self { method: Method::Scaled(Scaled::new(isa, multipliers, total, Some(residual), None)), ..self })
+        self.followed_by(total, |own| {
+            (own.storage != Storage::F32).then_some(Then::Add(Residual { clamp: own.clamp, multiplier, other }))
+        })
+    }
+
+    /// Goes on from the rounded result, `x = f32(q − zero)`, to `codes(x · factors[0])` from 0 up, and else to
+    /// `codes(x · slopes[channel] · factors[1])`.
+    ///
+    /// Gives `None` unless this makes integers by [`Self::new`] and does nothing else yet.
+    pub fn then_prelu(self, slopes: &[f32], factors: [f32; 2], codes: Encoder) -> Option<Self> {
+        assert_eq!(slopes.len(), self.columns);
+        self.followed_by(codes, |own| {
+            (own.storage != Storage::F32)
+                .then(|| Then::Prelu(Prelu { clamp: own.clamp, factors, slopes: repeated(slopes) }))
+        })
     }
 
     /// Goes on from the float result `y` to `codes(if y < 0 { y · slope } else { y })`.
     ///
     /// Gives `None` unless this makes floats by [`Self::new`], with no clamp.
     pub fn then_leak(self, slope: f32, codes: Encoder) -> Option<Self> {
-        let Method::Scaled(Scaled { isa, multipliers, result: Encoder::FLOAT, residual: None, leak: None, .. }) =
-            self.method
-        else {
+        self.followed_by(codes, |own| (own == Encoder::FLOAT).then_some(Then::Leak(slope)))
+    }
+
+    /// Goes on from each resulting byte to its entry in `table`. Gives `None` unless this makes bytes and has no table.
+    pub fn then_look_up(self, isa: Isa, table: [u8; 256]) -> Option<Self> {
+        (self.element_size() == 1 && self.table.is_none()).then(|| Self { table: Some((isa, Box::new(table))), ..self })
+    }
+
+    fn followed_by(self, result: Encoder, then: impl FnOnce(Encoder) -> Option<Then>) -> Option<Self> {
+        let (Method::Scaled(own @ Scaled { then: Then::Nothing, .. }), None) = (self.method, &self.table) else {
             return None;
         };
-        Some(Self { method: Method::Scaled(Scaled::new(isa, multipliers, codes, None, Some(slope))), ..self })
+        Some(Self { method: Method::Scaled(Scaled::new(own.isa, own.multipliers, result, then(own.result)?)), ..self })
+    }
+
+    fn element_size(&self) -> usize {
+        match &self.method {
+            Method::Scaled(scaled) => scaled.result.storage.size(),
+            Method::Custom { element_size, .. } => *element_size,
+        }
     }
 
     /// Checks that this suits a result of `[rows, columns]`, and gives the bytes of an element.
     pub(super) fn check(&self, [rows, columns]: [usize; 2], residual: &[u8]) -> usize {
         assert_eq!(self.columns, columns);
-        match &self.method {
-            Method::Scaled(scaled) => {
-                let residual_size = scaled.residual.as_ref().map_or(0, |residual| residual.other.storage.size());
-                assert_eq!(residual.len(), rows * columns * residual_size);
-                scaled.result.storage.size()
-            }
-            Method::Custom { element_size, .. } => *element_size,
+        if let Method::Scaled(Scaled { then: Then::Add(Residual { other, .. }), .. }) = &self.method {
+            assert_eq!(residual.len(), rows * columns * other.storage.size());
+        }
+        self.element_size()
+    }
+
+    pub(super) fn has_table(&self) -> bool {
+        self.table.is_some()
+    }
+
+    /// Looks up results that have just been written.
+    #[inline(never)]
+    pub(super) fn look_up(&self, runs: Runs<'_, ()>) {
+        if let Some((isa, table)) = &self.table {
+            dispatch!(isa.for_lanes(runs.len.div_ceil(4)), look_up(table, runs));
         }
     }
 
@@ -105,10 +162,11 @@ impl Requantizer {
         }
     }
 
+    #[inline(never)]
     pub(super) fn write_plainly<T: Sum>(&self, runs: Runs<'_, T>, residual: &[u8]) {
         match &self.method {
             Method::Scaled(scaled) => {
-                dispatch!(narrow scaled.isa, write_scaled(scaled, self.columns, runs.joined(), residual))
+                dispatch!(scaled.isa, write_scaled(scaled, self.columns, runs.joined(), residual))
             }
             Method::Custom { element_size, rule } => {
                 for Run { column, sums, out, .. } in runs {
@@ -133,14 +191,16 @@ impl std::fmt::Debug for Requantizer {
 }
 
 impl Scaled {
-    fn new(isa: Isa, multipliers: Vec<f32>, result: Encoder, residual: Option<Residual>, leak: Option<f32>) -> Self {
-        Self {
-            fast: ByteRange::new(&multipliers, &result, residual.as_ref(), leak),
-            isa,
-            leak,
-            multipliers,
-            result,
-            residual,
+    fn new(isa: Isa, multipliers: Vec<f32>, result: Encoder, then: Then) -> Self {
+        Self { fast: ByteRange::new(&multipliers, &result, &then), isa, multipliers, result, then }
+    }
+}
+
+#[inline(always)]
+fn look_up<S: Simd>(simd: S, table: &[u8; 256], runs: Runs<'_, ()>) {
+    for run in runs {
+        for bytes in run.out.chunks_mut(4 * S::LANES) {
+            simd.store_ints_part(simd.look_up_bytes(table, simd.load_bytes_part(bytes)), bytes);
         }
     }
 }
@@ -148,21 +208,25 @@ impl Scaled {
 #[inline(always)]
 fn write_scaled<S: Simd, T: Sum>(simd: S, scaled: &Scaled, columns: usize, runs: Runs<'_, T>, residual: &[u8]) {
     let (mut values, mut others) = ([0.0; CHUNK], [0.0; CHUNK]);
-    let advance = if columns > CHUNK { CHUNK } else { usize::from(CHUNK as u8 % columns as u8) };
+    let advance = if columns > CHUNK { CHUNK } else { usize::from(CHUNK as u16 % columns as u16) };
     for Run { mut column, mut at, sums, out, .. } in runs {
         for (sums, out) in sums.chunks(CHUNK).zip(out.chunks_mut(CHUNK * scaled.result.storage.size())) {
             let values = &mut values[..sums.len()];
-            for ((value, sum), multiplier) in values.iter_mut().zip(sums).zip(&scaled.multipliers[column..]) {
-                *value = sum.to_f32() * multiplier;
-            }
-            if let Some(Residual { clamp: [low, high], multiplier, other }) = scaled.residual {
-                for (value, other) in values.iter_mut().zip(other.decode(simd, residual, at, &mut others[..sums.len()]))
-                {
-                    *value = round_small(clamp(*value, low, high)) as f32 * multiplier + other;
+            T::scale(simd, sums, &scaled.multipliers[column..], values);
+            let zero = simd.splat(0.0);
+            match &scaled.then {
+                Then::Nothing => {}
+                &Then::Add(Residual { clamp, multiplier, other }) => {
+                    let others = other.decode(simd, residual, at, &mut others[..sums.len()]);
+                    map_lanes!(simd: S, in place values, |others| rounded(simd, values, clamp) * simd.splat(multiplier) + others);
                 }
-            }
-            if let Some(slope) = scaled.leak {
-                values.iter_mut().for_each(|value| *value = if *value < 0.0 { *value * slope } else { *value });
+                &Then::Leak(slope) => {
+                    map_lanes!(simd: S, in place values, | | simd.select(simd.less(values, zero), values * simd.splat(slope), values));
+                }
+                Then::Prelu(Prelu { clamp, factors, slopes }) => {
+                    let slopes = &slopes[column..];
+                    map_lanes!(simd: S, in place values, |slopes| sloped(simd, rounded(simd, values, *clamp), slopes, *factors));
+                }
             }
             scaled.result.encode(simd, values, out);
             (column, at) = (column + advance, at + CHUNK);

@@ -5,7 +5,7 @@ use crate::pool::Pool;
 
 /// How images are moved into a frame of zeros, and cut off at its far edges.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Border {
+pub struct Border {
     batch: usize,
     channels: usize,
     image: [usize; 2],
@@ -15,27 +15,39 @@ pub(super) struct Border {
 
 impl Border {
     /// A frame that starts `before` the images and is at least `reach` in size.
-    pub(super) fn new(batch: usize, image: [usize; 2], channels: usize, before: [usize; 2], reach: [usize; 2]) -> Self {
+    pub(crate) fn new(batch: usize, image: [usize; 2], channels: usize, before: [usize; 2], reach: [usize; 2]) -> Self {
         let fits = before == [0, 0] && reach[0] <= image[0] && reach[1] <= image[1];
         Self { batch, channels, image, before, frame: if fits { image } else { reach } }
     }
 
     /// The frame that `window` slides over.
-    pub(super) fn around(window: &Window, channels: usize) -> Self {
+    pub fn around(window: &Window, channels: usize) -> Self {
         Self::new(window.batch, window.input, channels, window.pad, [window.reach(0), window.reach(1)])
     }
 
     /// The distances between images, rows and pixels of what [`Self::apply`] returns.
-    pub(super) fn strides(&self) -> [usize; 3] {
+    pub(crate) fn strides(&self) -> [usize; 3] {
         [self.frame[0] * self.frame[1] * self.channels, self.frame[1] * self.channels, self.channels]
     }
 
-    /// The floats that [`Self::apply`] needs.
-    pub(super) fn workspace_len(&self) -> usize {
+    /// The elements that [`Self::apply`] needs.
+    pub fn workspace_len(&self) -> usize {
         if self.before == [0, 0] && self.frame == self.image { 0 } else { self.batch * self.strides()[0] }
     }
 
-    pub(super) fn apply<'a>(&self, images: &'a [f32], workspace: &'a mut [f32], pool: &mut Pool) -> &'a [f32] {
+    /// `window`, which the frame is [around](Self::around), over what [`Self::apply`] returns.
+    pub fn within(&self, window: Window) -> Window {
+        Window { input: self.frame, pad: [0, 0], ..window }
+    }
+
+    /// The images in their frame of `zero`, which are in `workspace` unless they need none.
+    pub fn apply<'a, T: Copy + Send + Sync>(
+        &self,
+        images: &'a [T],
+        zero: T,
+        workspace: &'a mut [T],
+        pool: &mut Pool,
+    ) -> &'a [T] {
         let framed = &mut workspace[..self.workspace_len()];
         if framed.is_empty() {
             return images;
@@ -47,11 +59,11 @@ impl Border {
             for (row, index) in band.chunks_exact_mut(row_len).zip(first..) {
                 let (image, y) = (index / self.frame[0], (index % self.frame[0]).wrapping_sub(self.before[0]));
                 if y < self.image[0] {
-                    row[..left].fill(0.0);
+                    row[..left].fill(zero);
                     row[left..][..width].copy_from_slice(&images[(image * self.image[0] + y) * source_len..][..width]);
-                    row[left + width..].fill(0.0);
+                    row[left + width..].fill(zero);
                 } else {
-                    row.fill(0.0);
+                    row.fill(zero);
                 }
             }
         });

@@ -1,0 +1,124 @@
+//! Steps that do the work of several nodes.
+
+use fastrand::Rng;
+use qcc_ir::testing::{Tolerance, seeded_inputs};
+use qcc_ir::{DType, Graph, Tensor};
+
+use crate::harness::{check, check_on};
+
+fn parse(body: &str) -> Graph {
+    format!("qir 1\n{body}\noutput y = %y").parse().unwrap_or_else(|error| panic!("{error}\n{body}"))
+}
+
+/// The weights' shape and the attributes of some layers from and to `channels` channels.
+fn layers(channels: usize) -> [(String, String); 4] {
+    [
+        (format!("{channels},1,1,{channels}"), String::new()),
+        (format!("{channels},3,3,{channels}"), "{padding=[1, 1, 1, 1]}".into()),
+        (format!("{channels},3,3,1"), format!("{{padding=[1, 1, 1, 1], groups={channels}}}")),
+        (format!("{channels},5,5,1"), format!("{{padding=[2, 2, 2, 2], groups={channels}}}")),
+    ]
+}
+
+#[test]
+fn float_layers_apply_the_activation_after_them() {
+    let activations = ["hard_swish(%z)", "silu(%z)", "gelu(%z)", "leaky_relu(%z) {alpha=0.2}", "prelu(%z, %slopes)"];
+    for (index, activation) in activations.into_iter().enumerate() {
+        let channels = [5, 16, 24, 67, 70][index];
+        for (case, (weights, attributes)) in layers(channels).into_iter().enumerate() {
+            let (z, suffix) = match (index + case) % 2 {
+                0 => (format!("%z = conv(%x, %w) {attributes}"), " + activation"),
+                _ => (format!("%c = conv(%x, %w) {attributes}\n%z = add(%c, %x)"), " + add + activation"),
+            };
+            let kernels = check(&parse(&format!(
+                "%x = input : f32[2,5,7,{channels}]\n%w = const : f32[{weights}] = seeded(1)
+                 %slopes = const : f32[{channels}] = seeded(2)\n{z}\n%y = {activation}"
+            )));
+            assert!(matches!(&kernels[..], [only] if only.ends_with(suffix)), "{kernels:?}");
+        }
+    }
+}
+
+#[test]
+fn integer_layers_apply_the_activation_after_them() {
+    for (index, channels) in [5, 16, 24, 70, 200].into_iter().enumerate() {
+        for (case, (weights, attributes)) in layers(channels).into_iter().enumerate().skip(2 * (channels / 200)) {
+            let shape = format!("[1,6,9,{channels}]");
+            let conv = format!("conv(%x, %w) {attributes} : q<u8, 0.05, 120>{shape}");
+            let added = format!("%c = {conv}\n%z = add(%c, %x) : q<i8, 0.06, -3>{shape}");
+            let (nodes, suffix) = match (index + case) % 4 {
+                0 => (format!("%z = {conv}\n%y = hard_swish(%z) : q<u8, 0.03, 14>{shape}"), " + activation"),
+                1 => (format!("{added}\n%y = silu(%z) : q<i8, 0.03, -110>{shape}"), " + add + activation"),
+                2 => (format!("%z = {conv}\n%y = prelu(%z, %slopes) : q<u8, 0.04, 99>{shape}"), " + activation"),
+                _ => (format!("%z = {conv}\n%y = prelu(%z, %slopes) : q<i16, 0.001, 7>{shape}"), " + activation"),
+            };
+            let kernels = check(&parse(&format!(
+                "%x = input : q<u8, 0.01, 128>{shape}\n%w = const : q<i8, 0.008, 0>[{weights}] = seeded(1)
+                 %slopes = const : q<i8, 0.007, 5>[{channels}] = seeded(2)\n{nodes}"
+            )));
+            assert!(matches!(&kernels[..], [only] if only.ends_with(suffix)), "{kernels:?}");
+        }
+    }
+}
+
+#[test]
+fn a_product_with_one_hot_rows_is_a_lookup() {
+    let float = "%w = const : f32[4,9] = seeded(1)\n%y = matmul(%hot, %w)";
+    let integer = "%q = quantize(%hot) : q<u8, 0.004, 0>[2,4,4]\n%w = const : q<i8, 0.01, 0>[4,9] = seeded(1)
+                   %y = matmul(%q, %w) : q<u8, 0.01, 100>[2,4,9]";
+    for (dtype, name) in [(DType::I32, "i32"), (DType::I64, "i64")] {
+        for product in [float, integer] {
+            let graph = parse(&format!(
+                "%x = input : {name}[2,4,1]\n%classes = const : {name}[1,1,4] = [-1, 0, 1, 2]
+                 %same = equal(%x, %classes)\n%hot = cast(%same) : f32[2,4,4]\n{product}"
+            ));
+            let indices = [-2, -1, 0, 1, 2, 3, i32::MAX.into(), i32::MIN.into()];
+            let indices = Tensor::from_i64(dtype, &[2, 4, 1], &indices).unwrap();
+            assert_eq!(check_on(&graph, &[indices], Tolerance::Exact), ["one-hot rows"]);
+        }
+    }
+}
+
+#[test]
+fn a_convolution_of_codes_with_a_zero_point_from_the_run_is_one_step() {
+    let mut rng = Rng::with_seed(1);
+    for (weights, attributes) in layers(20) {
+        let shape = "[2,9,10,20]";
+        let in_floats = format!(
+            "%codes = reinterpret(%x) : q<u8, 1.0, 0>{shape}\n%w = const : q<i8, 1.0, 0>[{weights}] = seeded(1)
+             %a = conv(%codes, %w) {attributes} : f32{shape}\n%all = cast(%a) : i32{shape}
+             %size = const : i64[4] = {shape}\n%zeros = expand(%zero, %size)
+             %flat = reinterpret(%zeros) : q<u8, 1.0, 0>{shape}
+             %b = conv(%flat, %w) {attributes} : f32{shape}\n%share = cast(%b) : i32{shape}\n%sums = sub(%all, %share)"
+        );
+        let in_integers = format!(
+            "%wide = cast(%x) : i32{shape}\n%offset = cast(%zero) : i32[]\n%centred = sub(%wide, %offset)
+             %bytes = const : i8[{weights}] = seeded(1)\n%w = cast(%bytes) : i32[{weights}]
+             %sums = conv(%centred, %w) {attributes}"
+        );
+        for sums in [in_floats, in_integers] {
+            let graph = parse(&format!(
+                "%x = input : u8{shape}\n%zero = input : u8[]\n%scale = input : f32[]\n{sums}
+                 %floats = cast(%sums) : f32{shape}\n%scaled = mul(%floats, %scale)
+                 %bias = const : f32[1,1,1,20] = seeded(2)\n%y = add(%scaled, %bias)"
+            ));
+            let mut inputs = seeded_inputs(&graph, 1);
+            let codes: Vec<_> = (0..inputs[0].len()).map(|_| rng.u8(..)).collect();
+            inputs[0] = Tensor::from_bytes(DType::U8, &[2, 9, 10, 20], &codes).unwrap();
+            inputs[1] = Tensor::from_bytes(DType::U8, &[], &[rng.u8(1..)]).unwrap();
+            let kernels = check_on(&graph, &inputs, Tolerance::Exact);
+            assert!(matches!(&kernels[..], [only] if only.starts_with("per-tensor")), "{kernels:?}");
+        }
+    }
+}
+
+#[test]
+fn sixteen_bit_codes_are_resized_by_a_kernel() {
+    for (elem, interpolation) in [("q<i16, 0.0001, -700>", "linear"), ("q<u16, 0.0001, 40000>", "cubic")] {
+        let graph = parse(&format!(
+            "%x = input : {elem}[2,5,6,3]
+             %y = resize(%x) {{size=[11, 9], interpolation={interpolation}}} : {elem}[2,11,9,3]"
+        ));
+        assert_eq!(check(&graph), ["resample"]);
+    }
+}

@@ -1,0 +1,204 @@
+//! Sliding windows on bytes.
+//!
+//! Each multiply does two taps: of two lines in one column or, in the lowest line, of two neighbours. So 3×3 takes five
+//! multiplies, and 5×5 thirteen.
+
+use std::ops::Range;
+
+use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
+
+use crate::depthwise::Line;
+use crate::depthwise::sliding::{self, MAX_SIDE, Slider, Stretch};
+use crate::int::store::{Block, Sink};
+use crate::int::{Codes, Filter};
+use crate::pool::Scratch;
+use crate::simd::{MAX_LANES, Simd, dispatch};
+use crate::{Isa, Window};
+
+/// About how many sums are stored at a time.
+const BLOCK_SUMS: usize = 3072;
+/// The channels that the store takes together.
+const UNIT: usize = 64;
+
+/// The most vectors that a vector of channels has: weights for each multiply, and then its constants.
+const MAX_PARTS: usize = parts(MAX_SIDE);
+
+#[inline(always)]
+const fn parts(side: usize) -> usize {
+    (side * side).div_ceil(2) + 1
+}
+
+/// The taps of each multiply: for each two lines those of each column, and then those of the lowest line.
+fn pairs(side: usize) -> Vec<[Option<usize>; 2]> {
+    let lowest = (side - 1) * side;
+    let upper = (0..lowest).filter(|tap| (tap / side).is_multiple_of(2)).map(|tap| [Some(tap), Some(tap + side)]);
+    let neighbours = (lowest..lowest + side - 1).step_by(2).map(|tap| [Some(tap), Some(tap + 1)]);
+    upper.chain(neighbours).chain([[None, Some(side * side - 1)]]).collect()
+}
+
+pub(super) struct Sliding {
+    isa: Isa,
+    codes: Codes,
+    channels: usize,
+    packed: Vec<Line>,
+}
+
+impl Sliding {
+    pub fn new(isa: Isa, filter: &Filter<'_>, codes: Codes, window: &Window) -> Option<Self> {
+        let channels = filter.outputs;
+        let isa = if channels < isa.lanes() { isa.narrowed() } else { isa };
+        // Signed codes go to the high byte of a word, which extends their sign for nothing and multiplies them by 256.
+        let operands = codes.storage.size() == 1 && filter.greatest_norm() < 1 << 16;
+        // NEON has no one instruction that multiplies pairs.
+        if isa.has_neon()
+            || !(sliding::suits(isa, window) && operands && filter.inputs == channels && channels >= isa.lanes())
+        {
+            return None;
+        }
+        let (lanes, pairs, parts) = (isa.lanes(), pairs(window.kernel[0]), parts(window.kernel[0]));
+        let mut packed = vec![Line::zeroed(); (channels.next_multiple_of(lanes) * parts).div_ceil(MAX_LANES)];
+        for (vector, first) in
+            cast_slice_mut::<_, i32>(&mut packed).chunks_exact_mut(parts * lanes).zip((0..channels).step_by(lanes))
+        {
+            // The last vector overlaps the one before, so that all are full.
+            for (lane, channel) in (first.min(channels - lanes)..).take(lanes).enumerate() {
+                for (part, taps) in pairs.iter().enumerate() {
+                    vector[part * lanes + lane] =
+                        cast(taps.map(|tap| tap.map_or(0, |tap| filter.column(channel)[tap])));
+                }
+                vector[pairs.len() * lanes + lane] = filter.start(channel, codes.zero) as i32;
+            }
+        }
+        Some(Self { isa, codes, channels, packed })
+    }
+
+    /// # Safety
+    /// Nothing else may use these pixels of `sink` meanwhile.
+    pub unsafe fn work(&self, window: &Window, x: &[u8], pixels: Range<usize>, sink: &Sink<'_>, scratch: &mut Scratch) {
+        let (line_len, lanes) = (window.input[1] * self.channels, self.isa.lanes());
+        let most_pixels = (BLOCK_SUMS / self.channels).max(32).min(window.output[1]);
+        let most_channels = (BLOCK_SUMS / most_pixels).next_multiple_of(UNIT);
+        let sums_len = most_pixels * (most_channels + UNIT).min(self.channels);
+        let mut carver = scratch.carve(Scratch::bytes_for::<i32>(sums_len) + Scratch::bytes_for::<u8>(line_len));
+        let (sums, spare) = (carver.take::<i32>(sums_len), carver.take::<u8>(line_len));
+        sliding::for_each_stretch(window, x, (self.codes.zero as u8, spare), pixels, most_pixels, &mut |stretch| {
+            let mut first = 0;
+            while first < self.channels {
+                // A few channels that are left over join the last block.
+                let end =
+                    if first + most_channels + lanes <= self.channels { first + most_channels } else { self.channels };
+                let columns = first..end;
+                match (window.kernel[0], self.codes.is_signed()) {
+                    (3, true) => dispatch!(self.isa, slide::<3, true>(self, stretch, columns, sums)),
+                    (3, false) => dispatch!(self.isa, slide::<3, false>(self, stretch, columns, sums)),
+                    (_, true) => dispatch!(self.isa, slide::<MAX_SIDE, true>(self, stretch, columns, sums)),
+                    (_, false) => dispatch!(self.isa, slide::<MAX_SIDE, false>(self, stretch, columns, sums)),
+                }
+                // SAFETY: the caller owns these pixels.
+                unsafe {
+                    sink.write(Block { rows: stretch.pixels.clone(), columns: first..end, stride: end - first }, sums)
+                };
+                first = end;
+            }
+        });
+    }
+}
+
+/// Writes a row of sums for each pixel.
+#[inline(always)]
+fn slide<S: Simd, const SIDE: usize, const SIGNED: bool>(
+    simd: S,
+    conv: &Sliding,
+    stretch: &Stretch<'_, u8>,
+    columns: Range<usize>,
+    sums: &mut [i32],
+) {
+    if const { SIDE * SIDE > 4 * S::REGISTERS } {
+        unreachable!("such a window does not suit this set");
+    }
+    assert!(
+        stretch.pixels.len() * columns.len() <= sums.len() && columns.len() >= S::LANES && columns.end <= conv.channels
+    );
+    // SAFETY: no vector has more lanes.
+    let padding = unsafe { simd.read_to_pair([conv.codes.zero as u8; MAX_LANES].as_ptr()) };
+    let mut packed = &cast_slice::<_, i32>(&conv.packed)[columns.start * parts(SIDE)..];
+    let mut first = columns.start;
+    while first < columns.end {
+        let (channel, zero) = (first.min(columns.end - S::LANES), simd.splat_int(0));
+        let vector = packed.split_off(..parts(SIDE) * S::LANES).expect("weights for each vector");
+        let mut own = [zero; MAX_PARTS];
+        for (index, part) in own.iter_mut().enumerate().take(parts(SIDE)) {
+            *part = simd.load_ints(&vector[index * S::LANES..]);
+        }
+        let out = sums[channel - columns.start..].as_mut_ptr();
+        let mut slider = Sums::<S, SIGNED> { simd, parts: own, padding, lowest: zero, out, stride: columns.len() };
+        // SAFETY: the assertion covers the channels and the sums.
+        unsafe { stretch.slide::<SIDE>(&mut slider, channel) };
+        first += S::LANES;
+    }
+}
+
+struct Sums<S: Simd, const SIGNED: bool> {
+    simd: S,
+    parts: [S::I; MAX_PARTS],
+    padding: S::I,
+    /// The last pixel of the lowest line.
+    lowest: S::I,
+    out: *mut i32,
+    stride: usize,
+}
+
+impl<S: Simd, const SIDE: usize, const SIGNED: bool> Slider<SIDE> for Sums<S, SIGNED> {
+    type Element = u8;
+    type Pixel = S::I;
+    /// Each two lines, paired, and the lowest paired with its neighbour.
+    type Column = ([S::I; MAX_SIDE / 2], S::I);
+    type Sum = S::I;
+
+    #[inline(always)]
+    unsafe fn read(&self, from: *const u8) -> S::I {
+        // SAFETY: the caller's promise.
+        unsafe { self.simd.read_to_pair(from) }
+    }
+
+    #[inline(always)]
+    fn padding(&self) -> S::I {
+        self.padding
+    }
+
+    #[inline(always)]
+    fn column(&mut self, pixels: [S::I; SIDE]) -> Self::Column {
+        let mut upper = [self.padding; MAX_SIDE / 2];
+        for pair in 0..SIDE / 2 {
+            upper[pair] = self.simd.pair_bytes::<SIGNED>(pixels[2 * pair], pixels[2 * pair + 1]);
+        }
+        let before = std::mem::replace(&mut self.lowest, pixels[SIDE - 1]);
+        (upper, self.simd.pair_bytes::<SIGNED>(before, self.lowest))
+    }
+
+    /// Sums of signed codes are too large to start from the constants.
+    #[inline(always)]
+    fn start(&self) -> S::I {
+        if SIGNED { self.simd.splat_int(0) } else { self.parts[parts(SIDE) - 1] }
+    }
+
+    #[inline(always)]
+    fn add(&self, mut sum: S::I, (upper, lower): Self::Column, x: usize) -> S::I {
+        for (pair, &words) in upper.iter().enumerate().take(SIDE / 2) {
+            sum = self.simd.add_pairs(sum, words, self.parts[pair * SIDE + x]);
+        }
+        if x % 2 == 1 || x == SIDE - 1 {
+            sum = self.simd.add_pairs(sum, lower, self.parts[SIDE / 2 * SIDE + x / 2]);
+        }
+        sum
+    }
+
+    #[inline(always)]
+    unsafe fn write(&mut self, sum: S::I) {
+        let sum =
+            if SIGNED { self.simd.add_ints(self.simd.shr_ints(sum, 8), self.parts[parts(SIDE) - 1]) } else { sum };
+        // SAFETY: the caller vouches for the room.
+        unsafe { self.out.cast::<S::I>().write_unaligned(sum) };
+        self.out = self.out.wrapping_add(self.stride);
+    }
+}
