@@ -29,6 +29,7 @@ pub(crate) enum Layout {
     Compressed {
         transpose_b: bool,
     },
+    Blocks,
     Integer {
         class: SizeClass,
         codes: Codes,

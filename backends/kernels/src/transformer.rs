@@ -2,6 +2,7 @@
 //! with weights that stay compressed.
 
 mod attention;
+mod block_product;
 mod integer_attention;
 mod integer_norm;
 mod integer_softmax;
@@ -13,6 +14,7 @@ mod tile;
 mod weight_only;
 
 pub use attention::{Attention, AttentionShape, Mask, MaskValues};
+pub use block_product::{Addends, BlockWeights, PlainBlocks};
 pub use integer_attention::{Exponential, IntegerAttention};
 pub use integer_norm::IntegerNorm;
 pub use integer_softmax::IntegerSoftmax;

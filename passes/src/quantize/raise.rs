@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use qcc_ir::ops::{Cast, Constant, Dequantize, FakeQuant, Input, Quantize, Requantize};
+use qcc_ir::ops::{BlockMatMul, Cast, Constant, Dequantize, FakeQuant, Input, MatMul, Quantize, Requantize};
 use qcc_ir::{
     ElemType, Error, Granularity, Graph, Grid, NodeId, OpError, Operands, Storage, Value, Values, evaluate_node,
 };
@@ -64,6 +64,9 @@ impl Raiser<'_> {
                 self.round(new, name, x, grid)?
             }
             (None, Some(x)) if node.is::<Dequantize>() => cast(new, name, x, &node.ty().elem)?,
+            (None, _) if node.is::<BlockMatMul>() => {
+                new.insert(node.with_operands(operands).with_op(MatMul::new(true)))?.value()
+            }
             (None, Some(x)) if node.is::<FakeQuant>() => return self.fake_quant(new, id, x, operands),
             (grid, _) if reads_integers && flow::computes(old, id) => {
                 if let Some(slot) = flow::bias_slot(old, id).filter(|&slot| node.operand(slot).is_some()) {

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use qcc_ir::ops::{Binary, BinaryKind};
 use qcc_ir::{Clamp, NodeId, Value};
 
-use super::transformer::{dynamic, weight_only};
+use super::transformer::{blocks, dynamic, weight_only};
 use super::{float, integer, one_hot, per_tensor};
 use crate::context::Context;
 use crate::step::Planned;
@@ -23,8 +23,15 @@ pub(crate) struct Residual {
 type Chooser = fn(&Context<'_>, NodeId, Option<Residual>) -> Option<Planned>;
 
 /// The float kernels come last, since they take any weights by widening them.
-const CHOOSERS: [Chooser; 6] =
-    [one_hot::plan, dynamic::plan, per_tensor::plan_product, weight_only::plan, integer::plan, float::plan];
+const CHOOSERS: [Chooser; 7] = [
+    one_hot::plan,
+    blocks::plan,
+    dynamic::plan,
+    per_tensor::plan_product,
+    weight_only::plan,
+    integer::plan,
+    float::plan,
+];
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     with_residual(cx, id, |product, residual| offer(cx, product, residual)).or_else(|| offer(cx, id, None))

@@ -1,6 +1,7 @@
 //! The steps for norms, softmax, attention, and products whose weights or rows are quantized on their own.
 
 mod attention;
+pub(super) mod blocks;
 pub(super) mod dynamic;
 mod rows;
 pub(super) mod weight_only;

@@ -1,6 +1,7 @@
 //! The CPU back end against the reference, on every instruction set and several thread counts.
 
 mod attention;
+mod blocks;
 mod elementwise;
 mod executor;
 mod fused;
