@@ -6,6 +6,7 @@ mod constants;
 pub mod files;
 mod load_options;
 mod onnx;
+mod packing;
 mod qcm;
 mod qir;
 mod tflite;

@@ -9,13 +9,13 @@ use std::path::Path;
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, pod_read_unaligned};
 use qcc_ir::{Graph, Registry, TensorType, text};
 
-use super::constants::{ConstantFile, map, stored_bytes};
+use super::constants::{ConstantFile, bytes_in_version, map};
 use crate::files::write_atomically_with;
 use qcc_ir::diagnostic::{Error, ErrorKind, Result};
 
 /// The first byte is not text, and the line ends show a transfer that changed them.
 const MAGIC: [u8; 8] = *b"\x89QCM\r\n\x1a\n";
-/// A file has the version of its text, so only one with bodies needs a release that reads version 2.
+/// A file has the version of its text, so only one with bodies or blocks needs a release that reads version 2.
 const VERSION: u32 = text::VERSION;
 const ALIGNMENT: usize = 64;
 /// The checksum covers everything after itself.
@@ -62,7 +62,9 @@ pub fn bytes(graph: &Graph) -> Vec<u8> {
 
 fn write(graph: &Graph, out: &mut impl Write) -> std::io::Result<()> {
     let split = text::split(graph);
-    let (source, constants) = (split.text(None), split.tensors().iter().map(stored_bytes).collect::<Vec<_>>());
+    let version = text::version_for(graph);
+    let source = split.text(None);
+    let constants: Vec<_> = split.tensors().iter().map(|tensor| bytes_in_version(tensor, version)).collect();
     let text = Span::new(size_of::<Header>() + constants.len() * size_of::<Span>(), source.len());
     let mut end = text.start as usize + source.len();
     let (mut spans, mut body) = (Vec::new(), vec![source.as_bytes()]);
@@ -75,7 +77,6 @@ fn write(graph: &Graph, out: &mut impl Write) -> std::io::Result<()> {
     body.insert(0, cast_slice(&spans));
 
     let (file_size, constant_count) = (end as u64, spans.len() as u64);
-    let version = text::version_for(graph);
     let mut header = Header { magic: MAGIC, version, crc32: 0, file_size, constant_count, text };
     let mut checksum = crc32fast::Hasher::new();
     checksum.update(&bytes_of(&header)[CHECKED_FROM..]);

@@ -13,7 +13,7 @@ use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensors, View};
 use sha2::{Digest, Sha256};
 
-use super::constants::{ConstantFile, is_packed, map, stored_bytes};
+use super::constants::{ConstantFile, bytes_in_version, map, packed_bits};
 use crate::files::{Draft, check_writable, companion, extension, folder_of, resolved};
 use qcc_ir::diagnostic::{Error, ErrorKind, InFile, Result, quoted};
 
@@ -67,7 +67,9 @@ pub(super) fn save(graph: &Graph, path: &Path) -> Result<()> {
     let mut name = None;
     let mut constants = None;
     if !split.tensors().is_empty() {
-        let entries = split.tensors().iter().enumerate().map(|(index, tensor)| (index.to_string(), Entry::new(tensor)));
+        let version = text::version_for(graph);
+        let tensors = split.tensors().iter().enumerate();
+        let entries = tensors.map(|(index, tensor)| (index.to_string(), Entry::new(tensor, version)));
         let bytes = safetensors::serialize(entries, None).map_err(|error| Error::new(ErrorKind::Model, error))?;
         let file = folder.join(name.insert(format!("{}.{}{SUFFIX}", plain_stem(&real), hash(&bytes))));
         constants = Some((Draft::holding(&file, &bytes)?, file));
@@ -177,16 +179,17 @@ impl Beside {
     }
 
     fn tensor(&mut self, number: usize, ty: &TensorType) -> Result<Tensor, String> {
-        let info = self.index.info(&number.to_string()).filter(|info| info.dtype == stored_type(ty));
+        let fits = |dtype: Dtype| (1..=text::VERSION).any(|version| dtype == stored_type(ty, version));
+        let info = self.index.info(&number.to_string()).filter(|info| fits(info.dtype));
         let missing = || format!("{} has no constant {number} of type {}", quoted(&self.name), ty.summary());
         let (start, end) = info.ok_or_else(missing)?.data_offsets;
         self.file.tensor(ty, self.data_start + start..self.data_start + end)
     }
 }
 
-fn stored_type(ty: &TensorType) -> Dtype {
+fn stored_type(ty: &TensorType, version: u32) -> Dtype {
     match ty.elem.dtype() {
-        _ if is_packed(&ty.elem) => Dtype::U8,
+        _ if packed_bits(&ty.elem, version).is_some() => Dtype::U8,
         DType::Bool => Dtype::BOOL,
         DType::I8 => Dtype::I8,
         DType::U16 => Dtype::U16,
@@ -209,10 +212,10 @@ struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    fn new(tensor: &'a Tensor) -> Self {
-        let bytes = stored_bytes(tensor);
-        let shape = if is_packed(tensor.elem()) { vec![bytes.len()] } else { tensor.shape().to_vec() };
-        Self { dtype: stored_type(&tensor.ty()), shape, bytes }
+    fn new(tensor: &'a Tensor, version: u32) -> Self {
+        let bytes = bytes_in_version(tensor, version);
+        let shape = if bytes.len() < tensor.len() { vec![bytes.len()] } else { tensor.shape().to_vec() };
+        Self { dtype: stored_type(&tensor.ty(), version), shape, bytes }
     }
 }
 

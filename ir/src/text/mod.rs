@@ -12,6 +12,7 @@
 //! `Graph` implements `Display` and `FromStr` with every constant inline. [`split`] and [`parse_split`] keep the
 //! large ones apart.
 
+mod compact;
 mod dot;
 mod lex;
 mod parse;
@@ -27,10 +28,10 @@ pub use print::{Split, split};
 /// The newest version that this release reads and writes.
 pub const VERSION: u32 = BODIES_VERSION;
 
-/// The version that brought bodies. A graph without any is written as version 1, which every release reads.
+/// The version that brought bodies, and compact weights in blocks. A graph with neither is written as version 1, which every release reads.
 const BODIES_VERSION: u32 = 2;
 
 /// The version that `graph` is written in.
 pub fn version_for(graph: &crate::Graph) -> u32 {
-    if graph.has_bodies() { BODIES_VERSION } else { 1 }
+    if graph.has_bodies() || compact::has_blocks(graph) { BODIES_VERSION } else { 1 }
 }

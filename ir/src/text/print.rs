@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::{self, Display, Write};
 
+use super::compact::{self, Twins};
 use super::lex::is_word_char;
 use super::version_for;
 use crate::ops::{Constant, Input};
@@ -55,6 +56,7 @@ impl Split {
 #[derive(Default)]
 struct Printer {
     external: Option<Vec<Tensor>>,
+    twins: Twins,
     /// The number of each tensor in `external` by its address, so that bodies can share a weight.
     numbers: Option<HashMap<(usize, TensorType), usize>>,
     /// How many bodies lie around the graph that is being printed.
@@ -143,15 +145,19 @@ impl Printer {
         };
         let zero_points = grid.zero_points();
         let is_shared = zero_points.iter().all(|&point| point == zero_points[0]);
-        let scales = self.parameters(Tensor::vector(grid.scales().to_vec()));
+        let scales = self.parameters(grid, Tensor::vector(grid.scales().to_vec()));
         let zero_points =
-            self.parameters(Tensor::vector(if is_shared { &zero_points[..1] } else { zero_points }.to_vec()));
+            self.parameters(grid, Tensor::vector(if is_shared { &zero_points[..1] } else { zero_points }.to_vec()));
         format!("q<{}, {layout}{scales}, {zero_points}>", grid.storage())
     }
 
-    fn parameters(&mut self, values: Tensor) -> String {
+    fn parameters(&mut self, grid: &Grid, values: Tensor) -> String {
         if values.len() == 1 {
             return values.stored_text(0);
+        }
+        let stands_apart = self.external.is_some() && values.len() > MAX_INLINE;
+        if let Some((narrow, name)) = stands_apart.then(|| compact::narrowed(grid, &values)).flatten() {
+            return format!("{} {name}[{}]", self.tensor(&narrow), values.len());
         }
         let text = self.tensor(&values);
         if text.starts_with('#') { format!("{text}[{}]", values.len()) } else { text }
@@ -160,7 +166,7 @@ impl Printer {
     fn tensor(&mut self, tensor: &Tensor) -> String {
         match &mut self.external {
             Some(external) if tensor.len() > MAX_INLINE => {
-                let mut number = external.len();
+                let mut number = self.twins.number(external, tensor);
                 if let Some(numbers) = &mut self.numbers {
                     number = *numbers.entry((tensor.bytes().as_ptr().addr(), tensor.ty())).or_insert(number);
                 }

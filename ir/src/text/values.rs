@@ -1,5 +1,6 @@
 //! Parsing types, tensors and attributes.
 
+use super::compact::codes_of;
 use super::lex::{Cursor, Parsed};
 use crate::limits::MAX_NESTING;
 use crate::{Attr, Attributes, DType, Dim, ElemType, Granularity, Grid, Storage, Tensor, TensorType};
@@ -37,19 +38,27 @@ impl ValueParser<'_, '_> {
             (Some(axis), Some(size)) => Granularity::Block { axis, size },
             (None, Some(_)) => return Err(start.error("a grid with blocks needs an axis")),
         };
-        let scales = self.parameters(at, DType::F32)?.to_f32().into_owned();
+        let scales = self.parameters(at, DType::F32, storage)?.to_f32().into_owned();
         at.expect(',')?;
-        let zero_points = self.parameters(at, DType::I32)?.to_i64().into_iter().map(|point| point as i32).collect();
+        let zero_points =
+            self.parameters(at, DType::I32, storage)?.to_i64().into_iter().map(|point| point as i32).collect();
         at.expect('>')?;
         start.blame(Grid::new(storage, granularity, scales, zero_points))
     }
 
-    /// One number, a list, or `#index[length]`.
-    fn parameters(&mut self, at: &mut Cursor<'_>, dtype: DType) -> Parsed<Tensor> {
+    /// One number, a list, or `#index[length]`. Before the length, scales may say `f16`, and zero points their `storage`.
+    fn parameters(&mut self, at: &mut Cursor<'_>, dtype: DType, storage: Storage) -> Parsed<Tensor> {
         let start = *at;
         if at.eat('#') {
             let index = at.number("the number of a stored constant")?;
-            let ty = TensorType::new(dtype, at.list(['[', ']'], |at| at.number::<usize>("a length"))?);
+            let narrow = match dtype {
+                DType::F32 => at.eat_word("f16").then(|| DType::F16.into()),
+                _ => codes_of(storage).filter(|_| at.eat_word(&storage.to_string())),
+            };
+            let ty = TensorType::new(
+                narrow.unwrap_or(dtype.into()),
+                at.list(['[', ']'], |at| at.number::<usize>("a length"))?,
+            );
             return self.external(start, index, &ty);
         }
         let bytes = numbers(at, dtype)?;

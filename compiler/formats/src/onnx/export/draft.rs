@@ -4,15 +4,14 @@ use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
 use qcc_ir::{DType, Dim, OnnxName, Tensor, TensorType};
-use sha2::{Digest, Sha256};
 
 use crate::onnx::elements;
 use crate::onnx::proto::{self, attribute_kind};
 
 /// Converters join the names of all that they fused, and a file repeats each name several times.
 const MAX_NAME: usize = 96;
-/// Constants up to this size are written once, however many nodes read them.
-const MAX_SHARED_BYTES: usize = 1 << 14;
+/// Equal constants are written once. So many of their first bytes find the others that may be equal.
+const KEY_BYTES: usize = 1 << 10;
 
 pub fn int(name: &str, value: impl TryInto<i64>) -> proto::Attribute {
     proto::Attribute { i: value.try_into().ok(), ..attribute(name, attribute_kind::INT) }
@@ -83,15 +82,19 @@ impl AsRef<[u8]> for Shared {
     }
 }
 
+#[derive(PartialEq, Eq, Hash)]
+struct ConstantKey {
+    data_type: i32,
+    shape: Vec<usize>,
+    first_bytes: Vec<u8>,
+}
+
 #[derive(Default)]
 pub struct Draft {
     graph: proto::Graph,
     tensors: Names,
     nodes: Names,
-    /// The initializers that may be read again, by type, shape, and their bytes or the hash of those.
-    shared: HashMap<(i32, Vec<usize>, Vec<u8>), String>,
-    /// Whether large ones are among them, as they are where two branches use the same weights.
-    shares_weights: bool,
+    constants: HashMap<ConstantKey, Vec<(Tensor, String)>>,
     /// What the results of nodes are called in the end.
     renamed: HashMap<String, String>,
     /// The version of each custom domain in use.
@@ -100,9 +103,9 @@ pub struct Draft {
 
 impl Draft {
     /// A graph with these ports, whose names no other tensor gets.
-    pub fn new(input: Vec<proto::ValueInfo>, output: Vec<proto::ValueInfo>, shares_weights: bool) -> Self {
+    pub fn new(input: Vec<proto::ValueInfo>, output: Vec<proto::ValueInfo>) -> Self {
         let tensors = Names(input.iter().chain(&output).map(|port| (port.name.clone(), 0)).collect());
-        Self { graph: proto::Graph { input, output, ..Default::default() }, tensors, shares_weights, ..Self::default() }
+        Self { graph: proto::Graph { input, output, ..Default::default() }, tensors, ..Self::default() }
     }
 
     /// Adds a node with `count` results. An empty input is an absent one.
@@ -176,16 +179,14 @@ impl Draft {
     pub fn constant(&mut self, name: &str, tensor: Tensor, in_nibbles: bool) -> String {
         let is_signed = tensor.dtype() == DType::I8;
         let data_type = if in_nibbles { elements::nibble_code(is_signed) } else { elements::code(tensor.dtype()) };
-        let contents = if tensor.bytes().len() <= MAX_SHARED_BYTES {
-            Some(tensor.bytes().to_vec())
-        } else {
-            self.shares_weights.then(|| Sha256::digest(tensor.bytes()).to_vec())
-        };
-        let key = contents.map(|contents| (data_type, tensor.shape().into(), contents));
-        if let Some(name) = key.as_ref().and_then(|key| self.shared.get(key)) {
+        let first_bytes = tensor.bytes()[..tensor.bytes().len().min(KEY_BYTES)].into();
+        let alike =
+            self.constants.entry(ConstantKey { data_type, shape: tensor.shape().into(), first_bytes }).or_default();
+        if let Some((_, name)) = alike.iter().find(|(other, _)| other.bytes() == tensor.bytes()) {
             return name.clone();
         }
         let (name, dims) = (self.tensors.fresh(name), tensor.shape().iter().map(|&size| size as i64).collect());
+        alike.push((tensor.clone(), name.clone()));
         let raw_data = Some(match in_nibbles {
             true => {
                 tensor.bytes().chunks(2).map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4)).collect()
@@ -199,7 +200,6 @@ impl Draft {
             raw_data,
             ..Default::default()
         });
-        self.shared.extend(key.map(|key| (key, name.clone())));
         name
     }
 

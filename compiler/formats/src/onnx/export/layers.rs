@@ -1,10 +1,10 @@
 //! Layers with weights, pools and resampling.
 
 use qcc_ir::ops::{
-    AvgPool, BatchNorm, Conv, ConvTranspose, Dequantize, DynamicMatMul, GridSample, Interpolation, LayerNorm, MatMul,
-    MaxPool, PadMode, Padding, Quantize, Resize, Window,
+    AvgPool, BatchNorm, Conv, ConvTranspose, Dequantize, GridSample, Interpolation, LayerNorm, MatMul, MaxPool,
+    PadMode, Padding, Quantize, Resize, Window,
 };
-use qcc_ir::{DType, Granularity, Grid, OpError, Role, Storage, Tensor, Value};
+use qcc_ir::{Granularity, Graph, Grid, Node, Role, Storage, Tensor, Value};
 
 use super::draft::{float, int, ints, text};
 use super::saturation;
@@ -152,35 +152,21 @@ pub fn conv_transpose(s: &Site, op: &ConvTranspose) -> Result<()> {
     s.on_channels_first("ConvTranspose", &[&transposed_weights(s, &shape, op.groups)?, &s.bias()?], attributes)
 }
 
+/// Whether a matmul is written as `Gemm`, whose weights are `[columns, depth]`.
+pub fn is_gemm(graph: &Graph, matmul: &Node) -> bool {
+    matmul.operand(2).is_some() && matmul.present_operands().take(2).all(|matrix| graph.ty(matrix).rank() == 2)
+}
+
 pub fn matmul(s: &Site, op: &MatMul) -> Result<()> {
     let (a, rank, bias) = (s.input(0)?, s.ty(1)?.rank(), s.bias()?);
     let [depth_axis, column_axis] = op.b_axes(rank);
-    if s.ty(0)?.rank() == 2 && rank == 2 && !bias.is_empty() {
+    if is_gemm(s.graph, s.node) {
         let b = s.weights(&[column_axis, depth_axis], column_axis)?;
         return s.result(&s.op_with("Gemm", &[&a, &b, &bias], vec![int("transB", 1)]));
     }
     let b = s.weights(&(0..rank - 2).chain([depth_axis, column_axis]).collect::<Vec<_>>(), column_axis)?;
     let y = s.op("MatMul", &[&a, &b]);
     s.result(&if bias.is_empty() { y } else { s.op("Add", &[&y, &bias]) })
-}
-
-/// `MatMulInteger` takes one zero point for all rows, so each row's is taken out of its sums afterwards.
-pub fn dynamic_matmul(s: &Site, _: &DynamicMatMul) -> Result<()> {
-    let weights =
-        s.graph.constant(s.operand(3)?).ok_or(OpError::Unsupported("weights that are not constant".into()))?;
-    let (grid, depth) = (weights.elem().grid().ok_or(OpError::MissingOperand { index: 3 })?, weights.shape()[1].max(1));
-    let column_sums = weights.as_slice::<i8>()?.chunks(depth).map(|column| column.iter().map(|&w| i32::from(w)).sum());
-    let column_sums = s.constant("column_sums", Tensor::vector::<i32>(column_sums.collect()));
-    let (stored, zero_point) = match s.runtime == Runtime::Any && saturation::may_saturate(weights, 0) {
-        true => (saturation::unsigned(weights)?, s.scalar(DType::U8, 128)?),
-        false => (weights.clone(), String::new()),
-    };
-    let stored = s.constant(s.graph.value_name(s.operand(3)?), stored.transposed(&[1, 0])?);
-    let sums = s.op("MatMulInteger", &[&s.input(0)?, &stored, "", &zero_point]);
-    let centered = s.cast(&s.op("Sub", &[&sums, &s.op("Mul", &[&s.input(2)?, &column_sums])]), DType::F32);
-    let scales = s.constant("scale", Tensor::vector(grid.scales().to_vec()));
-    let y = s.op("Mul", &[&s.op("Mul", &[&centered, &s.input(1)?]), &scales]);
-    s.result(&if s.node.operand(4).is_some() { s.op("Add", &[&y, &s.input(4)?]) } else { y })
 }
 
 pub fn max_pool(s: &Site, op: &MaxPool) -> Result<()> {

@@ -2,6 +2,7 @@
 //! `QuantizeLinear`, the form that runtimes fuse.
 
 mod arithmetic;
+pub(super) mod compressed;
 mod control;
 mod custom;
 mod draft;
@@ -85,13 +86,14 @@ fn emitter(node: &Node) -> Option<Emit<'_>> {
         arithmetic::softmax,
         arithmetic::top_k,
         arithmetic::unary,
+        compressed::block_matmul,
+        compressed::dynamic_matmul,
         control::branch,
         control::repeat,
         layers::avg_pool,
         layers::batch_norm,
         layers::conv,
         layers::conv_transpose,
-        layers::dynamic_matmul,
         layers::grid_sample,
         layers::layer_norm,
         layers::matmul,
@@ -169,7 +171,7 @@ fn legalized(graph: &Graph) -> Result<Graph, qcc_ir::Error> {
 fn write(graph: &Graph, (opset, ir_version): (i64, i64)) -> Result<Option<proto::Model>> {
     let inputs = graph.inputs().iter().map(|&input| port(graph.value_name(input), graph.ty(input)));
     let outputs = graph.outputs().iter().map(|output| port(&output.name, graph.ty(output.value)));
-    let draft = RefCell::new(Draft::new(inputs.collect(), outputs.collect(), graph.has_bodies()));
+    let draft = RefCell::new(Draft::new(inputs.collect(), outputs.collect()));
     let writer = Writer::new(graph, &draft, opset, runtime_of(graph));
     for &input in graph.inputs() {
         let name = graph.value_name(input);

@@ -112,14 +112,22 @@ pub fn expand(s: &Site, _: &Expand) -> Result<()> {
     s.result(&s.op("Expand", &[&s.input(0)?, &s.indices(1)?]))
 }
 
-/// A table as `Gather` takes it. That has no 4-bit form, but ONNX Runtime casts a constant only once, as it loads.
 fn stored_table(s: &Site, table: Value) -> Result {
-    let Some(tensor) = s.graph.constant(table).filter(|tensor| is_packed(tensor.elem())) else {
-        return s.stored(table, &natural(s.graph.ty(table).rank()));
-    };
+    match s.graph.constant(table).filter(|tensor| is_packed(tensor.elem())) {
+        Some(tensor) => Ok(gatherable(s, s.graph.value_name(table), tensor.clone())),
+        None => s.stored(table, &natural(s.graph.ty(table).rank())),
+    }
+}
+
+/// A table as `Gather` takes it. That has no 4-bit form, but ONNX Runtime casts a constant only once, as it loads.
+pub fn gatherable(s: &Site, name: &str, table: Tensor) -> String {
+    if !is_packed(table.elem()) {
+        return s.constant(name, table);
+    }
     s.require_opset(21);
-    let nibbles = s.draft.borrow_mut().constant(s.graph.value_name(table), tensor.clone(), true);
-    Ok(s.cast(&nibbles, tensor.dtype()))
+    let dtype = table.dtype();
+    let nibbles = s.draft.borrow_mut().constant(name, table, true);
+    s.cast(&nibbles, dtype)
 }
 
 /// Rows of a compressed table, widened after they are picked: a runtime would widen the whole table on every run.
@@ -154,6 +162,9 @@ fn table_rows(s: &Site, indices: &str) -> Result<Option<String>> {
 
 pub fn gather(s: &Site, op: &Gather) -> Result<()> {
     let (table, indices) = (s.operand(0)?, s.indices(1)?);
+    if op.axis == 0 && s.runtime != Runtime::TensorRt && super::compressed::tied_rows(s, &indices)? {
+        return Ok(());
+    }
     if s.ty(0)?.elem.is_quantized() {
         let rows = s.op_with("Gather", &[&stored_table(s, table)?, &indices], vec![int("axis", op.axis)]);
         s.define(s.id.value(), rows, natural(s.node.ty().rank()));

@@ -7,8 +7,8 @@
 use std::collections::HashSet;
 
 use qcc_ir::ops::{
-    AvgPool, Binary, BinaryKind, Cast, Dequantize, DynamicMatMul, MatMul, Quantize, QuantizeRows, Reduce, ReduceKind,
-    Requantize, Transpose,
+    AvgPool, Binary, BinaryKind, BlockMatMul, Cast, Dequantize, DynamicMatMul, MatMul, Quantize, QuantizeRows, Reduce,
+    ReduceKind, Requantize, Transpose,
 };
 use qcc_ir::settings::Rules;
 use qcc_ir::{
@@ -34,9 +34,14 @@ pub fn without_dynamic_layers(graph: &Graph) -> Result<Graph, Error> {
         let node = &graph[id];
         let operand = |slot: usize| operands.get(slot).copied().flatten();
         let rows = operand(0).filter(|&x| node.is::<DynamicMatMul>() && new.producer::<QuantizeRows>(x).is_some());
-        let (Some(rows), Some(weights)) = (rows, operand(3)) else { return new.copy_node(graph, id, operands) };
+        let [x, weights, bias] = match rows {
+            Some(rows) => [new[rows.node()].operand(0), operand(3), operand(4)],
+            None if node.is::<BlockMatMul>() => [0, 1, 2].map(operand),
+            None => [None; 3],
+        };
+        let Some(weights) = weights else { return new.copy_node(graph, id, operands) };
         let weights = new.add(node.name(), Dequantize, &[weights])?;
-        let operands = [new[rows.node()].operand(0), Some(weights), operand(4)];
+        let operands = [x, Some(weights), bias];
         let product = new.insert(node.with_operands(operands).with_op(MatMul::new(true)))?;
         Ok(new.results(product))
     })

@@ -1,11 +1,12 @@
 //! Operators on quantized operands. Each becomes its float operator between conversions, which lowering fuses.
 
-use qcc_ir::ops::{Dequantize, Expand, Gather, MatMul, ReduceKind, UnaryKind};
+use qcc_ir::ops::{BlockMatMul, Dequantize, Expand, Gather, MatMul, ReduceKind, UnaryKind};
 use qcc_ir::{DType, Granularity, Grid, Storage, Tensor, Value, ensure};
 
 use super::Handler::One;
 use super::quantized::{Parameters, dynamic_quantize};
 use super::{Node, Result, Table, elementwise, products, reductions, spatial};
+use crate::onnx::export::compressed::ROWS_IN_BYTES;
 use crate::onnx::import::node::{axis_of, count_of, unsupported};
 use crate::onnx::import::scales::on_grid;
 use crate::onnx::import::source::unpack;
@@ -196,7 +197,7 @@ fn gather_blocks(n: &Node) -> Result {
 fn matmul_n_bits(n: &Node) -> Result {
     let (depth, columns, block, bits) =
         (n.positive("K")?, n.positive("N")?, n.positive("block_size")?, n.int("bits", 4));
-    n.ignore(&["accuracy_level"]);
+    let quantizes_rows = n.int("accuracy_level", 0) == ROWS_IN_BYTES;
     let is_packed = |index| n.optional(index).is_none_or(|x| n.dtype(x) == DType::U8 && n.known(x).is_some());
     let (Some(weights), Some(scales), 2 | 4 | 8, true, None) =
         (n.setting(1), n.setting(2), bits, is_packed(1) && is_packed(3), n.optional(4))
@@ -211,6 +212,11 @@ fn matmul_n_bits(n: &Node) -> Result {
     ensure!(scales.len() == columns * blocks, "it needs a scale for each of {} blocks", columns * blocks);
     let granularity = Granularity::Block { axis: 1, size: block };
     let weights = on_grid(&unpacked(&weights, depth)?, storage, granularity, &scales.to_f32(), zero_points)?;
+    let x = n.input(0)?;
+    let is_in_blocks = quantizes_rows && n.dtype(x) == DType::F32 && BlockMatMul::span(&weights.ty()).is_some();
     let weights = n.named_constant(&n.source.input[1], weights);
-    n.biased(n.matmul(n.input(0)?, n.op(Dequantize, &[weights])?, true)?, n.optional(5))
+    if is_in_blocks {
+        return n.op(BlockMatMul::new(), &[x, weights].into_iter().chain(n.optional(5)).collect::<Vec<_>>());
+    }
+    n.biased(n.matmul(x, n.op(Dequantize, &[weights])?, true)?, n.optional(5))
 }
