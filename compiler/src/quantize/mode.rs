@@ -5,6 +5,7 @@ use qcc_ir::ops::{Conv, ConvTranspose, MatMul, Recurrent};
 use qcc_ir::{Graph, NodeId};
 use qcc_passes::quantize::{Io, has_attention};
 
+use super::Repair;
 use super::job::{Goal, Job};
 
 /// Below this many multiply-adds in convolutions, converting to and from integers costs more than they save.
@@ -41,11 +42,13 @@ pub(super) struct Plan {
     pub mode: Mode,
     /// Whether some activations get calibrated ranges: all in the static mode, and else those of convolutions.
     pub has_ranges: bool,
+    /// Whether weights of fewer than 8 bits that have no calibrated ranges are rounded on the samples.
+    pub compensates: bool,
 }
 
 impl Plan {
     pub fn undecided(asked: Mode) -> Self {
-        Self { mode: asked, has_ranges: false }
+        Self { mode: asked, has_ranges: false, compensates: false }
     }
 
     pub fn choose(job: &Job<'_>, graph: &Graph) -> Result<Self> {
@@ -54,12 +57,17 @@ impl Plan {
             Some(samples) if mode == Mode::Auto => rests_on_convolutions(&samples.with_first_shapes(graph)?),
             _ => mode == Mode::Static,
         };
-        Ok(Self { mode, has_ranges })
+        let is_narrow = |id| job.config.settings(graph, id).weight_bits.is_some_and(|bits| bits < 8);
+        let compensates = mode != Mode::Fp16
+            && job.calibration.is_some()
+            && job.options.repairs(Repair::Compensate)
+            && graph.live_order().into_iter().any(is_narrow);
+        Ok(Self { mode, has_ranges, compensates })
     }
 
     /// Whether the samples have a say in the result.
     pub fn uses_samples(self) -> bool {
-        matches!(self.mode, Mode::Auto | Mode::Static)
+        matches!(self.mode, Mode::Auto | Mode::Static) || self.compensates
     }
 }
 
@@ -86,8 +94,8 @@ fn choose_mode(job: &Job<'_>, graph: &Graph) -> Result<Mode> {
                 .with_help("use --mode weight-only"));
         }
         (Mode::Auto, None) if job.has_trained_grids || !is_sequential(graph) => Mode::Static,
-        // So few bits need a scale for each block, which integer products cannot take.
-        (Mode::Auto, None) if weight_bits.is_some_and(|bits| bits < 8) => Mode::WeightOnly,
+        // So few bits need a scale for each block, which calibrated layers cannot take.
+        (Mode::Auto, None) if weight_bits.is_some_and(|bits| bits < 8) => Mode::Dynamic,
         (Mode::Auto, None) if job.calibration.is_none() => Mode::Dynamic,
         (mode, None) => mode,
     })

@@ -5,6 +5,7 @@ mod differentiate;
 mod kept_weights;
 mod manager;
 mod modes;
+mod narrow_weights;
 mod quantize;
 mod recognize;
 mod spare;

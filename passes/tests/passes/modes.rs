@@ -1,6 +1,6 @@
 use std::sync::LazyLock;
 
-use qcc_ir::ops::{Attention, DynamicMatMul, QuantizeRows};
+use qcc_ir::ops::{Attention, BlockMatMul, DynamicMatMul, QuantizeRows};
 use qcc_ir::settings::GroupLimit;
 use qcc_ir::{Graph, Tensor, interpret};
 use qcc_passes::quantize::{Compress, Compression, Config};
@@ -33,6 +33,7 @@ fn each_mode_shrinks_layers_and_tables() {
     let mut narrow = Config::default();
     narrow.defaults.weight_bits = Some(4);
     check("dynamic", Owned(|| Compression::Dynamic, DEFAULT.clone()), 0.02);
+    check("blocks", Owned(|| Compression::Dynamic, narrow.clone()), 0.2);
     check("weight-only", Owned(|| Compression::WeightOnly, narrow), 0.2);
     check("fp16", Owned(|| Compression::Fp16, DEFAULT.clone()), 0.003);
 }
@@ -87,11 +88,18 @@ fn expanded_operators_compute_the_same() {
         %keep = input : bool[2,1,3,1]
         %y = attention(%q, %k, %k, %keep) {scale=0.5}
         output y = %y";
-    for before in [compressed(Compression::Dynamic, &DEFAULT), attention.parse().unwrap()] {
+    let blocks = "qir 1
+        %x = input : f32[2,3,40]
+        %w = const : q<u3, axis=1, block=32, [0.5, 0.25, 0.1, 0.2], [0, 7, 3, 4]>[2,40] = seeded(1)
+        %bias = const : f32[2] = seeded(2)
+        %y = block_matmul(%x, %w, %bias)
+        output y = %y";
+    for before in [compressed(Compression::Dynamic, &DEFAULT), attention.parse().unwrap(), blocks.parse().unwrap()] {
         let mut after = before.clone();
         for id in before.live_order() {
             let node = &before[id];
-            if node.is::<Attention>() || node.is::<QuantizeRows>() || node.is::<DynamicMatMul>() {
+            let is_product = node.is::<DynamicMatMul>() || node.is::<BlockMatMul>();
+            if node.is::<Attention>() || node.is::<QuantizeRows>() || is_product {
                 let values = node.op().expand(&mut after, id).unwrap().unwrap();
                 before.results(id).into_iter().zip(values).for_each(|(old, new)| after.replace(old, new).unwrap());
             }

@@ -21,6 +21,7 @@ mod quantize_options;
 mod random_graphs;
 mod report;
 mod self_check;
+mod small_weights;
 mod stages;
 mod support;
 mod tflite;

@@ -97,7 +97,9 @@ fn each_mode_is_named_truthfully_and_stays_close_to_float() {
         ("--mode dynamic", "dynamic", "5 dynamic, 1 weight-only", 20.0),
         ("--calib data.npz", "auto", "smoothed", 36.0),
         ("--mode weight-only", "weight-only", "6 weight-only", 36.0),
-        ("--weight-bits 4", "weight-only", "6 weight-only", 14.0),
+        ("--mode weight-only --weight-bits 4", "weight-only", "6 weight-only", 14.0),
+        ("--weight-bits 4", "dynamic", "3 dynamic, 3 weight-only", 14.0),
+        ("--weight-bits 4 --calib data.npz", "dynamic", "3 dynamic, 3 weight-only", 18.0),
         ("--mode fp16", "fp16", "6 fp16", 60.0),
         ("", "dynamic", "3 dynamic, 3 weight-only", 20.0),
     ] {

@@ -107,7 +107,7 @@ pub(super) fn mend(job: &mut Job<'_>, graph: &mut Graph) -> Result<()> {
         if best.steps > 0 {
             // The tensor that was worst before the repair may be innocent now.
             culprit = None;
-        } else if culprit.is_none() {
+        } else if culprit.is_none() && is_small_enough_to_search(job) {
             culprit = Sources::of(job, &close)?.find_noisiest()?;
         }
         let way_out =
@@ -118,6 +118,14 @@ pub(super) fn mend(job: &mut Job<'_>, graph: &mut Graph) -> Result<()> {
     job.remarks = best.conversion.remarks;
     job.check = Some(best.check);
     Ok(())
+}
+
+/// Naming the noisiest tensor runs the float model dozens of times, which for a large one takes longer than all the rest.
+fn is_small_enough_to_search(job: &Job<'_>) -> bool {
+    const MOST_BYTES: usize = 400_000_000;
+    let Some(graph) = &job.settled else { return false };
+    let constants = graph.live_order().into_iter().filter_map(|id| graph.constant(id.value()));
+    constants.map(|tensor| tensor.bytes().len()).sum::<usize>() <= MOST_BYTES
 }
 
 fn shortfall_warning(close: &Aim, check: &Check, culprit: Option<String>, way_out: &str) -> String {

@@ -141,6 +141,12 @@ pub(super) const COMPRESS: Builtin = Builtin {
         if job.options.mode == Mode::Auto {
             pass = pass.sparing_small_layers();
         }
+        if let Some(samples) = job.samples().filter(|_| job.plan.compensates) {
+            pass = pass.compensating_on(samples);
+        }
+        if job.options.repairs(Repair::Raise) {
+            pass = pass.raising_worst_layers();
+        }
         Ok(context.run(&pass, graph)?)
     },
 };

@@ -1,14 +1,18 @@
 //! `compress`: the modes in which activations stay in float, or get their ranges at run time.
 
+use std::collections::HashMap;
+
+use qcc_ir::ops::MatMul;
 use qcc_ir::settings::{GroupLimit, LayerMode};
 use qcc_ir::{Graph, NodeId, OpError, Value};
 
-use super::edits::{Choice, Edits};
-use super::layers::{Layer, layers_by_input};
+use super::edits::{Choice, Edits, Weights};
+use super::layers::{Layer, keeps_a_cache, layers_by_input};
+use super::narrow::{self, Narrow, Outcome};
 use super::noise::{Ranges, Trial};
 use super::rounding::Format;
 use super::row_sample::{RowSamples, sample_rows};
-use super::smoothing;
+use super::{smoothing, tied};
 use crate::quantize::{Config, Sampler};
 use crate::{Context, Pass, PassError};
 
@@ -33,7 +37,8 @@ pub enum Compression<'a> {
     Fp16,
     /// Integer weights, which are widened as they are used.
     WeightOnly,
-    /// Integer products, with each row's range taken at run time.
+    /// Integer products, with each row's range taken at run time. Each block of a row gets its own if the weights have
+    /// fewer than 8 bits, or the model keeps a key-value cache.
     Dynamic,
     /// Dynamic with outliers smoothed, or weight-only where these samples show that to be better.
     Measured(&'a dyn Sampler),
@@ -44,8 +49,27 @@ pub enum Compression<'a> {
 /// How some layers multiply.
 enum Product {
     Dynamic(Choice),
+    /// With a range for each block of a row.
+    InBlocks,
     /// With the reason, if a dynamic product was considered.
     InFloat(Option<String>),
+}
+
+/// The layers that read one value and multiply alike.
+struct Group {
+    input: Value,
+    layers: Vec<Layer>,
+    widths: Vec<u8>,
+    product: Product,
+}
+
+/// What is known of the whole model when a group's product is chosen.
+struct Survey {
+    samples: RowSamples,
+    /// The multiply-adds of the busiest group.
+    busiest: usize,
+    /// Whether the model mostly runs on one row, where the ranges of blocks cost nothing and spare it any smoothing.
+    prefers_blocks: bool,
 }
 
 /// Shrinks the weights and embedding tables of a float graph. Each node that it changes gets a remark.
@@ -53,17 +77,35 @@ pub struct Compress<'a> {
     compression: Compression<'a>,
     config: &'a Config,
     spares_small_layers: bool,
+    /// The samples that weights of fewer than 8 bits are rounded on.
+    rounding_samples: Option<&'a dyn Sampler>,
+    raises: bool,
 }
 
 impl<'a> Compress<'a> {
     /// Of a node's settings, `weight_bits`, `mode` and `float` apply.
     pub fn new(compression: Compression<'a>, config: &'a Config) -> Self {
-        Self { compression, config, spares_small_layers: false }
+        Self { compression, config, spares_small_layers: false, rounding_samples: None, raises: false }
     }
 
     /// Makes a layer weight-only if it is so small that quantizing its rows would slow it down.
     pub fn sparing_small_layers(self) -> Self {
         Self { spares_small_layers: true, ..self }
+    }
+
+    /// Rounds the layers' weights of fewer than 8 bits so that their errors cancel on these samples.
+    pub fn compensating_on(self, samples: &'a dyn Sampler) -> Self {
+        Self { rounding_samples: Some(samples), ..self }
+    }
+
+    /// While [compensating](Self::compensating_on), gives 8 bits to the few layers that lose most, unless they have a
+    /// width of their own.
+    pub fn raising_worst_layers(self) -> Self {
+        Self { raises: true, ..self }
+    }
+
+    fn is_symmetric(&self, graph: &Graph, id: NodeId) -> bool {
+        self.config.rules.symmetric_weights || self.config.settings(graph, id).symmetric_weights == Some(true)
     }
 
     /// The width of the node's weights, unless it stays in float.
@@ -86,8 +128,7 @@ impl<'a> Compress<'a> {
     fn choose(
         &self,
         graph: &Graph,
-        samples: &RowSamples,
-        busiest: usize,
+        Survey { samples, busiest, prefers_blocks }: &Survey,
         (input, layers): (Value, &[Layer]),
         bits: u8,
     ) -> Result<Product, OpError> {
@@ -97,13 +138,16 @@ impl<'a> Compress<'a> {
             |limit: &GroupLimit| depth.is_multiple_of(limit.span) && required.is_none_or(|r| limit.size >= r.size);
         let is_shared = layers.iter().any(|layer| graph.only_use(layer.source).is_none());
         let preferred = self.config.rules.preferred_limits.iter().copied().filter(|limit| is_free(limit) && !is_shared);
-        let unmeasured = Product::Dynamic(Choice { limit: required, factors: None, decibels: None });
+        let unmeasured = match bits < 8 || *prefers_blocks {
+            true => Product::InBlocks,
+            false => Product::Dynamic(Choice { limit: required, factors: None, decibels: None }),
+        };
         let measured = match (self.config.settings(graph, layers[0].node).mode, self.compression) {
             (Some(LayerMode::Dynamic), _) => return Ok(unmeasured),
             (Some(_), _) | (_, Compression::Fp16 | Compression::WeightOnly | Compression::AsSet) => {
                 return Ok(Product::InFloat(None));
             }
-            (_, Compression::Measured(_)) if bits < 8 => return Ok(Product::InFloat(None)),
+            (_, Compression::Measured(_)) if bits < 8 => None,
             (_, Compression::Measured(_)) => samples.get(&input).and_then(|own| Some((own, own.rows()?))),
             (_, Compression::Dynamic) => None,
         };
@@ -112,10 +156,10 @@ impl<'a> Compress<'a> {
         }
         let Some((sample, rows)) = measured else { return Ok(unmeasured) };
         let has_few_rows = samples.values().any(|other| other.count >= FEW_ROWS * sample.count);
-        if has_few_rows && busiest >= LITTLE_WORK * sample.count * weight_count(layers) {
+        if has_few_rows && *busiest >= LITTLE_WORK * sample.count * weight_count(layers) {
             return Ok(Product::InFloat(Some("it sees too few rows for integer products to save time".into())));
         }
-        let format = |limit| Format { bits, in_blocks: false, limit };
+        let format = |limit| Format::per_row(bits, limit);
         let trial = Trial::new(layers, rows, &sample.peaks, Ranges::PerRow);
         let energies = smoothing::typical_energies(&trial.rows);
         let (factors, best) = smoothing::choose(graph, layers, energies, &trial, format(required))?;
@@ -131,6 +175,72 @@ impl<'a> Compress<'a> {
             }
         }
         Ok(Product::Dynamic(Choice { limit: chosen.0, factors, decibels: Some(chosen.1) }))
+    }
+
+    fn groups(&self, graph: &Graph) -> Result<Vec<Group>, PassError> {
+        let prefers_blocks = keeps_a_cache(graph);
+        let has_8_bit_layers = graph.live_order().into_iter().any(|id| self.bits(graph, id) >= Some(8));
+        let samples = match self.compression {
+            Compression::Measured(sampler) if has_8_bit_layers && !prefers_blocks => sample_rows(graph, Some(sampler))?,
+            _ => RowSamples::new(),
+        };
+        let layers = layers_by_input(graph);
+        let work = |(input, layers): (&Value, &Vec<Layer>)| Some(samples.get(input)?.count * weight_count(layers));
+        let busiest = layers.iter().filter_map(work).max().unwrap_or(0);
+        let survey = Survey { samples, busiest, prefers_blocks };
+        let mut groups = Vec::new();
+        for (input, mut layers) in layers {
+            layers.retain(|layer| self.bits(graph, layer.node).is_some());
+            for layers in self.split_by_mode(graph, layers) {
+                let widths: Vec<_> = layers.iter().filter_map(|layer| self.bits(graph, layer.node)).collect();
+                let Some(&least) = widths.iter().min() else { continue };
+                let product = self.choose(graph, &survey, (input, &layers), least);
+                let product = product.map_err(|cause| cause.at(graph[layers[0].node].name()))?;
+                groups.push(Group { input, layers, widths, product });
+            }
+        }
+        Ok(groups)
+    }
+
+    /// How the weights are rounded, for each layer that multiplies in blocks and each matmul that multiplies in float.
+    fn weights(&self, graph: &Graph, groups: &[Group]) -> Result<HashMap<NodeId, Weights>, PassError> {
+        let mut all = HashMap::new();
+        let mut narrow = Vec::new();
+        for group in groups {
+            for (layer, &bits) in group.layers.iter().zip(&group.widths) {
+                let note = match &group.product {
+                    Product::InBlocks => String::new(),
+                    Product::InFloat(reason) if graph[layer.node].is::<MatMul>() => {
+                        reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default()
+                    }
+                    _ => continue,
+                };
+                let format = Format::for_width(bits, self.is_symmetric(graph, layer.node));
+                all.insert(layer.node, Weights { format, rounded: None, note });
+                if format.in_blocks {
+                    let recipes = [graph.annotations(), &self.config.recipe];
+                    let is_set = recipes.iter().any(|recipe| recipe.settings(graph, layer.node).weight_bits.is_some());
+                    narrow.push(Narrow { layer, format, may_rise: self.raises && !is_set });
+                }
+            }
+        }
+        let Some(samples) = self.rounding_samples.filter(|samples| samples.count() > 0) else { return Ok(all) };
+        let outcomes = narrow::round(graph, &narrow, samples, graph.is_flat() || !self.config.states.is_empty())?;
+        for (Narrow { layer, .. }, outcome) in narrow.iter().zip(outcomes) {
+            let weights = all.get_mut(&layer.node).expect("a narrow layer is among them");
+            match outcome {
+                Outcome::Plain => {}
+                Outcome::Compensated { weights: rounded, noise } => {
+                    weights.rounded = Some(rounded);
+                    weights.note.insert_str(0, &format!(", compensated, {:.0} dB", -10.0 * noise.log10()));
+                }
+                Outcome::Raised(reason) => {
+                    weights.format = Format::per_row(8, None);
+                    weights.note.insert_str(0, &format!(", since {reason}"));
+                }
+            }
+        }
+        Ok(all)
     }
 }
 
@@ -148,34 +258,28 @@ impl Pass for Compress<'_> {
     }
 
     fn run(&self, graph: &mut Graph, context: &mut Context) -> Result<(), PassError> {
+        tied::share_tables(graph)?;
         let order = graph.live_order();
         let is_half = matches!(self.compression, Compression::Fp16);
-        let has_8_bit_layers = order.iter().any(|&id| self.bits(graph, id) >= Some(8));
-        let samples = match self.compression {
-            Compression::Measured(sampler) if has_8_bit_layers => sample_rows(graph, Some(sampler))?,
-            _ => RowSamples::new(),
-        };
+        let groups = if is_half { Vec::new() } else { self.groups(graph)? };
+        let weights = self.weights(graph, &groups)?;
         let mut edits = Edits::default();
-        let layers = layers_by_input(graph);
-        let work = |(input, layers): (&Value, &Vec<Layer>)| Some(samples.get(input)?.count * weight_count(layers));
-        let busiest = layers.iter().filter_map(work).max().unwrap_or(0);
-        for (input, mut layers) in layers.into_iter().filter(|_| !is_half) {
-            layers.retain(|layer| self.bits(graph, layer.node).is_some());
-            for layers in self.split_by_mode(graph, layers) {
-                let widths: Vec<_> = layers.iter().filter_map(|layer| self.bits(graph, layer.node)).collect();
-                let Some(&least) = widths.iter().min() else { continue };
-                let product = self.choose(graph, &samples, busiest, (input, &layers), least);
-                match product.map_err(|cause| cause.at(graph[layers[0].node].name()))? {
-                    Product::Dynamic(choice) => {
-                        edits.multiply_dynamically(graph, input, &layers, &widths, &choice, context)?;
-                    }
-                    Product::InFloat(reason) => edits.multiply_in_float(graph, &layers, &widths, reason, context)?,
+        for Group { input, layers, widths, product } in &groups {
+            if let Product::Dynamic(choice) = product {
+                edits.multiply_dynamically(graph, *input, layers, widths, choice, context)?;
+            }
+            for layer in layers {
+                match (weights.get(&layer.node), product) {
+                    (Some(weights), Product::InBlocks) => edits.multiply_in_blocks(graph, layer, weights, context)?,
+                    (Some(weights), _) => edits.multiply_in_float(graph, layer, weights, context)?,
+                    (None, _) => {}
                 }
             }
         }
         for id in order {
             if let Some(bits) = self.bits(graph, id).filter(|_| !edits.replaces(id)) {
-                edits.store_small(graph, id, (!is_half).then_some(bits), context)?;
+                let is_symmetric = self.is_symmetric(graph, id);
+                edits.store_small(graph, id, (!is_half).then_some(bits), is_symmetric, context)?;
             }
         }
         Ok(edits.finish(graph)?)

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use indexmap::IndexMap;
-use qcc_ir::ops::{Clip, DynamicMatMul, MatMul, QuantizeRows};
+use qcc_ir::ops::{BlockMatMul, Clip, DynamicMatMul, MatMul, QuantizeRows};
 use qcc_ir::settings::GroupLimit;
 use qcc_ir::{Error, Graph, NewNode, NodeId, OpError, Tensor, Use, Value};
 
@@ -18,6 +18,28 @@ pub(super) struct Choice {
     pub factors: Option<Vec<f32>>,
     /// What the layers' results keep, if that was measured.
     pub decibels: Option<f32>,
+}
+
+/// How one layer's weights are rounded, where its rows get no grid of their own.
+pub(super) struct Weights {
+    pub format: Format,
+    /// What the samples made of them.
+    pub rounded: Option<Tensor>,
+    /// For the layer's remark.
+    pub note: String,
+}
+
+/// Adds what `layer` computes, with its rows quantized in blocks and these `[columns, depth]` weights.
+pub(super) fn product_in_blocks(graph: &mut Graph, layer: &Layer, weights: Value) -> Result<Value, Error> {
+    let node = graph[layer.node].clone();
+    let operands = [node.operand(0), Some(weights), node.operand(2)];
+    let product = graph.insert(NewNode::new(node.name(), BlockMatMul::new(), operands))?.value();
+    clamped(graph, layer, product)
+}
+
+fn clamped(graph: &mut Graph, layer: &Layer, product: Value) -> Result<Value, Error> {
+    let name = graph[layer.node].name().to_owned();
+    if layer.clamp.is_none() { Ok(product) } else { graph.add(&name, Clip::new(layer.clamp), &[product]) }
 }
 
 /// Results are replaced only at the end, since the samples are of the old values.
@@ -62,16 +84,29 @@ impl Edits {
         graph: &mut Graph,
         layer: &Layer,
         format: Format,
-        factors: Option<&[f32]>,
+        round: impl FnOnce() -> Result<Tensor, OpError>,
     ) -> Result<Value, Error> {
         // A matrix that was turned, or flattened from a kernel, cannot stand for the original.
         let rank = graph.ty(layer.source).rank();
         let axis = if layer.by_column && rank == 2 { 0 } else { rank };
-        let tensor =
-            self.once((layer.source, axis, Some(format)), || format.round(layer.weights(), factors)?.into_tensor());
+        let tensor = self.once((layer.source, axis, Some(format)), round);
         let (tensor, name) =
             (tensor.map_err(|cause| cause.at(graph[layer.node].name()))?, graph.value_name(layer.source).to_owned());
         Ok(graph.add_constant(&name, tensor))
+    }
+
+    fn rounded_matrix(&mut self, graph: &mut Graph, layer: &Layer, weights: &Weights) -> Result<Value, Error> {
+        self.matrix(graph, layer, weights.format, || match &weights.rounded {
+            Some(tensor) => Ok(tensor.clone()),
+            None => weights.format.round(layer.weights(), None)?.into_tensor(),
+        })
+    }
+
+    /// The format in which a layer has stored the table, with `bits` or more, if a lookup can read that.
+    fn tied_format(&self, table: Value, bits: u8) -> Option<Format> {
+        self.stored.get(&table)?.iter().find_map(|(axis, format, tensor)| {
+            format.filter(|&format| *axis == 0 && format.bits >= bits && stored::can_be_looked_up(format, tensor))
+        })
     }
 
     pub fn multiply_dynamically(
@@ -92,44 +127,47 @@ impl Edits {
         let input = factors.as_ref().map_or(Ok(input), |factors| smoothing::divided(graph, input, factors))?;
         let rows = graph.add(&name, QuantizeRows, &[input])?.node();
         for (layer, &bits) in layers.iter().zip(widths) {
-            let weights =
-                self.matrix(graph, layer, Format { bits, in_blocks: false, limit: *limit }, factors.as_deref())?;
+            let format = Format::per_row(bits, *limit);
+            let round = || format.round(layer.weights(), factors.as_deref())?.into_tensor();
+            let weights = self.matrix(graph, layer, format, round)?;
             let (name, bias) = (graph[layer.node].name().to_owned(), graph[layer.node].operand(2));
             let operands = graph.results(rows).into_iter().chain([weights]).chain(bias);
-            let mut result = graph.insert(NewNode::new(&name, DynamicMatMul, operands))?.value();
-            if !layer.clamp.is_none() {
-                result = graph.add(&name, Clip::new(layer.clamp), &[result])?;
-            }
-            self.replacements.insert(layer.node.value(), result);
+            let product = graph.insert(NewNode::new(&name, DynamicMatMul, operands))?.value();
+            self.replacements.insert(layer.node.value(), clamped(graph, layer, product)?);
             context.applied_with(Fact::Compressed(form), &name, format!("dynamic, {bits}-bit weights{note}"));
         }
         Ok(())
     }
 
-    /// Convolutions are left to [`store_small`](Self::store_small).
+    pub fn multiply_in_blocks(
+        &mut self,
+        graph: &mut Graph,
+        layer: &Layer,
+        weights: &Weights,
+        context: &mut Context,
+    ) -> Result<(), Error> {
+        let stored = self.rounded_matrix(graph, layer, weights)?;
+        self.replacements.insert(layer.node.value(), product_in_blocks(graph, layer, stored)?);
+        let message = format!("dynamic in blocks, {}-bit weights{}", weights.format.bits, weights.note);
+        context.applied_with(Fact::Compressed(LayerForm::Dynamic), graph[layer.node].name(), message);
+        Ok(())
+    }
+
+    /// The layer is a matmul. Convolutions are left to [`store_small`](Self::store_small).
     pub fn multiply_in_float(
         &mut self,
         graph: &mut Graph,
-        layers: &[Layer],
-        widths: &[u8],
-        reason: Option<String>,
+        layer: &Layer,
+        weights: &Weights,
         context: &mut Context,
     ) -> Result<(), Error> {
-        let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
-        for (layer, &bits) in layers.iter().zip(widths) {
-            let node = graph[layer.node].clone();
-            if node.is::<MatMul>() {
-                let stored = self.matrix(graph, layer, Format::weight_only(bits), None)?;
-                let operands = [node.operand(0), Some(stored::widened(graph, node.name(), stored)?), node.operand(2)];
-                let product = node.with_operands(operands).with_op(MatMul::new(true).with_clamp(layer.clamp));
-                self.replacements.insert(layer.node.value(), graph.insert(product)?.value());
-                context.applied_with(
-                    Fact::Compressed(LayerForm::WeightOnly),
-                    node.name(),
-                    format!("weight-only, {bits}-bit weights{reason}"),
-                );
-            }
-        }
+        let node = graph[layer.node].clone();
+        let stored = self.rounded_matrix(graph, layer, weights)?;
+        let operands = [node.operand(0), Some(stored::widened(graph, node.name(), stored)?), node.operand(2)];
+        let product = node.with_operands(operands).with_op(MatMul::new(true).with_clamp(layer.clamp));
+        self.replacements.insert(layer.node.value(), graph.insert(product)?.value());
+        let message = format!("weight-only, {}-bit weights{}", weights.format.bits, weights.note);
+        context.applied_with(Fact::Compressed(LayerForm::WeightOnly), node.name(), message);
         Ok(())
     }
 
@@ -139,16 +177,20 @@ impl Edits {
         graph: &mut Graph,
         id: NodeId,
         bits: Option<u8>,
+        is_symmetric: bool,
         context: &mut Context,
     ) -> Result<(), Error> {
         let (name, lookup) = (&graph[id].name().to_owned(), stored::lookup(graph, id));
         for (slot, axis) in if lookup.is_some() { vec![(0, 0)] } else { stored::weight_slots(graph, id) } {
             let source = graph[id].operand(slot).expect("the slot holds a constant");
             let float = graph.constant(source).expect("the slot holds a constant");
-            let format =
-                bits.map(
-                    |bits| if lookup.is_some() { stored::table_format(float, bits) } else { Format::weight_only(bits) },
-                );
+            let tied = lookup.and(bits).and_then(|bits| self.tied_format(source, bits));
+            let format = bits.map(|bits| match (tied, lookup) {
+                (Some(format), _) => format,
+                (None, Some(_)) => stored::table_format(float, bits, is_symmetric),
+                // Other runtimes' convolutions and recurrent layers expect no zero points.
+                (None, None) => Format::for_width(bits, true),
+            });
             let made = self.once((source, axis, format), || match format {
                 Some(format) => stored::quantized(float, axis, format),
                 None => Ok(stored::halved(float).unwrap_or_else(|| float.clone())),
@@ -166,7 +208,11 @@ impl Edits {
                 let widened = stored::widened(graph, name, constant)?;
                 graph.set_use(Use::Operand(id, slot), widened);
             }
-            let what = if lookup.is_some() { "table" } else { "weights" };
+            let what = match lookup {
+                Some(_) if tied.is_some() => "table, shared with a layer",
+                Some(_) => "table",
+                None => "weights",
+            };
             let (form, message) = match format {
                 Some(format) => (LayerForm::WeightOnly, format!("weight-only, {}-bit {what}", format.bits)),
                 None => (LayerForm::Fp16, format!("fp16 {what}")),

@@ -2,8 +2,10 @@
 
 use indexmap::IndexMap;
 use ndarray::{ArrayView2, ShapeBuilder};
-use qcc_ir::ops::{Conv, FakeQuant, MatMul, Padding};
-use qcc_ir::{Clamp, ElemType, Graph, NodeId, Tensor, Value};
+use qcc_ir::ops::{Concat, Conv, FakeQuant, Input, MatMul, Padding};
+use qcc_ir::{Clamp, ElemType, Graph, Node, NodeId, Tensor, Value};
+
+use crate::quantize::has_attention;
 
 /// A matmul with constant `f32` weights, or a 1×1 convolution, which is the same thing.
 pub(super) struct Layer {
@@ -67,4 +69,14 @@ pub(super) fn layers_by_input(graph: &Graph) -> IndexMap<Value, Vec<Layer>> {
         }
     }
     groups
+}
+
+/// Whether the model has attention, and joins new values to an input of a free length that it then returns.
+pub(super) fn keeps_a_cache(graph: &Graph) -> bool {
+    let is_past = |value: Value| {
+        let ty = graph.ty(value);
+        graph[value.node()].is::<Input>() && ty.elem.is_float() && ty.rank() >= 3 && ty.fixed_shape().is_none()
+    };
+    let extends_the_past = |node: &Node| node.is::<Concat>() && node.present_operands().any(is_past);
+    has_attention(graph) && graph.outputs().iter().any(|output| extends_the_past(&graph[output.value.node()]))
 }

@@ -40,8 +40,7 @@ impl<'a> PrepareStatic<'a> {
                 narrow.push(input);
                 continue;
             };
-            let (name, format) =
-                (graph.value_name(input).to_owned(), Format { bits: 8, in_blocks: false, limit: None });
+            let (name, format) = (graph.value_name(input).to_owned(), Format::per_row(8, None));
             let trial = Trial::new(&layers, rows, &sample.peaks, Ranges::PerTensor);
             let is_free = smoothing::folds(graph, input) && self.config.settings(graph, input.node()).range.is_none();
             let measured = match is_free {

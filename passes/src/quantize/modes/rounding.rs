@@ -1,14 +1,19 @@
-//! Rounding weights to the nearest point of a symmetric grid, with no calibration data.
+//! The grids that a matrix is rounded to, and rounding to the nearest point of one for each row.
 
 use ndarray::{Array2, ArrayView2};
+use qcc_ir::ops::BlockMatMul;
 use qcc_ir::settings::GroupLimit;
 use qcc_ir::{Granularity, Grid, OpError, Storage, Tensor, ensure};
 use rayon::prelude::*;
 
-/// How many weights of fewer than 8 bits share a scale.
-pub(super) const BLOCK: usize = 32;
+use super::blocks;
 
-/// The shares of a block's peak at which its range may end. With so few steps, clipping a little often pays.
+/// How many weights of fewer than 8 bits share a scale.
+pub(super) const BLOCK: usize = BlockMatMul::BLOCK;
+
+pub(super) const LARGEST_HALF: f32 = 65504.0;
+
+/// The shares of a row's peak at which its range may end. With few steps, clipping a little often pays.
 const CLIPS: [f32; 4] = [1.0, 0.93, 0.86, 0.79];
 
 /// Which grid a matrix is rounded to.
@@ -17,43 +22,57 @@ pub(super) struct Format {
     pub bits: u8,
     /// Whether each [`BLOCK`] of a row has its own scale, rather than each row.
     pub in_blocks: bool,
+    /// Whether each block has its own zero point too.
+    pub has_zero_points: bool,
+    /// It applies only to rows with one scale.
     pub limit: Option<GroupLimit>,
 }
 
 /// The rows of a matrix, rounded.
 pub(super) struct Rounded {
-    pub codes: Array2<i8>,
+    pub format: Format,
+    /// The length of a row.
+    pub depth: usize,
+    pub codes: Vec<i8>,
     /// For each row, the scale of each block.
-    pub scales: Array2<f32>,
-    pub storage: Storage,
-    in_blocks: bool,
+    pub scales: Vec<f32>,
+    /// One for each scale.
+    pub zero_points: Vec<i32>,
 }
 
 impl Format {
-    /// A scale for each row at 8 bits, and for each block below that.
-    pub fn weight_only(bits: u8) -> Self {
-        Self { bits, in_blocks: bits < 8, limit: None }
+    /// A symmetric grid for each row.
+    pub fn per_row(bits: u8, limit: Option<GroupLimit>) -> Self {
+        Self { bits, in_blocks: false, has_zero_points: false, limit }
     }
 
-    /// Rounds `weights`, with each row first multiplied by `factors`, if there are any.
-    pub fn round(self, weights: ArrayView2<'_, f32>, factors: Option<&[f32]>) -> Result<Rounded, OpError> {
+    /// A symmetric grid for each row at 8 bits, and a grid for each block below that.
+    pub fn for_width(bits: u8, is_symmetric: bool) -> Self {
+        Self { bits, in_blocks: bits < 8, has_zero_points: bits < 8 && !is_symmetric, limit: None }
+    }
+
+    pub fn storage(self) -> Result<Storage, OpError> {
         ensure!((2..=8).contains(&self.bits), "outside the static mode, weights have 2 to 8 bits, not {}", self.bits);
-        let (storage, (rows, len)) = (Storage::new(self.bits, true, !self.in_blocks)?, weights.dim());
-        let block = if self.in_blocks { BLOCK } else { len };
-        let (mut codes, mut scales) = (vec![0; rows * len], vec![0.0; rows * len.div_ceil(block)]);
-        let outputs = codes.par_chunks_mut(len).zip(scales.par_chunks_mut(len.div_ceil(block)));
-        outputs.enumerate().try_for_each(|(index, (codes, scales))| {
+        Storage::new(self.bits, true, !self.in_blocks)
+    }
+
+    /// Rounds `weights`, with each row first multiplied by `factors`, if there are any. Blocks take none.
+    pub fn round(self, weights: ArrayView2<'_, f32>, factors: Option<&[f32]>) -> Result<Rounded, OpError> {
+        if self.in_blocks {
+            return Ok(blocks::round(self, weights, &[])?.0);
+        }
+        let storage = self.storage()?;
+        let (rows, depth) = weights.dim();
+        let mut codes = vec![0; rows * depth];
+        let mut scales = vec![0.0; rows];
+        codes.par_chunks_mut(depth).zip(&mut scales).enumerate().try_for_each(|(index, (codes, scale))| {
             let mut row = weights.row(index).to_vec();
             row.iter_mut().zip(factors.unwrap_or_default()).for_each(|(weight, factor)| *weight *= factor);
             ensure!(row.iter().all(|weight| weight.is_finite()), "its weights hold NaN or infinity");
-            for ((weights, codes), scale) in row.chunks(block).zip(codes.chunks_mut(block)).zip(scales) {
-                *scale = self.round_run(weights, storage, codes);
-            }
+            *scale = self.round_run(&row, storage, codes);
             Ok::<_, OpError>(())
         })?;
-        let codes = Array2::from_shape_vec((rows, len), codes).expect("a code for each weight");
-        let scales = Array2::from_shape_vec((rows, len.div_ceil(block)), scales).expect("a scale for each block");
-        Ok(Rounded { codes, scales, storage, in_blocks: self.in_blocks })
+        Ok(Rounded { format: self, depth, codes, scales, zero_points: vec![0; rows] })
     }
 
     /// Writes the codes of weights that share a scale, and returns it.
@@ -96,17 +115,17 @@ impl Rounded {
     /// The quantized matrix.
     pub fn into_tensor(self) -> Result<Tensor, OpError> {
         let granularity =
-            if self.in_blocks { Granularity::Block { axis: 1, size: BLOCK } } else { Granularity::Axis(0) };
-        let grid = Grid::new(self.storage, granularity, self.scales.into_raw_vec_and_offset().0, vec![0])?;
-        let shape = self.codes.shape().to_vec();
-        Tensor::from_vec(&shape, self.codes.into_raw_vec_and_offset().0).with_elem(grid)
+            if self.format.in_blocks { Granularity::Block { axis: 1, size: BLOCK } } else { Granularity::Axis(0) };
+        let grid = Grid::new(self.format.storage()?, granularity, self.scales, self.zero_points)?;
+        Tensor::from_vec(&[self.codes.len() / self.depth, self.depth], self.codes).with_elem(grid)
     }
 
     /// The weights that the codes stand for.
     pub fn values(&self) -> Array2<f32> {
-        let block = if self.in_blocks { BLOCK } else { usize::MAX };
-        Array2::from_shape_fn(self.codes.dim(), |(row, at)| {
-            f32::from(self.codes[(row, at)]) * self.scales[(row, at / block)]
+        let span = if self.format.in_blocks { BLOCK } else { self.depth };
+        Array2::from_shape_fn((self.codes.len() / self.depth, self.depth), |(row, at)| {
+            let grid = row * self.depth.div_ceil(span) + at / span;
+            (i32::from(self.codes[row * self.depth + at]) - self.zero_points[grid]) as f32 * self.scales[grid]
         })
     }
 }

@@ -4,15 +4,13 @@ use ndarray::ArrayView2;
 use qcc_ir::ops::{Binary, Cast, Dequantize, Extent, Gather, Reshape};
 use qcc_ir::{DType, ElemType, Error, Granularity, Graph, Grid, NodeId, OpError, OperandRole, Tensor, Value};
 
-use super::rounding::{BLOCK, Format};
+use super::rounding::{BLOCK, Format, LARGEST_HALF};
 
 /// A narrower table more likely holds coordinates or codes than embeddings.
 const LEAST_TABLE_WIDTH: usize = 16;
 
 /// Smaller tables, such as those of positions, are read at every token and save little by having fewer than 8 bits.
 const LEAST_NARROWED_ROWS: usize = 1024;
-
-const LARGEST_HALF: f32 = 65504.0;
 
 /// The node's constant `f32` weights: their slots, and the axis of their output channels.
 pub(super) fn weight_slots(graph: &Graph, id: NodeId) -> Vec<(usize, usize)> {
@@ -34,9 +32,9 @@ pub(super) fn lookup(graph: &Graph, id: NodeId) -> Option<[Value; 2]> {
 }
 
 /// The format for a table with weights of `bits`.
-pub(super) fn table_format(table: &Tensor, bits: u8) -> Format {
+pub(super) fn table_format(table: &Tensor, bits: u8, is_symmetric: bool) -> Format {
     let narrows = table.shape()[0] >= LEAST_NARROWED_ROWS && table.shape()[1].is_multiple_of(BLOCK);
-    Format::weight_only(if narrows { bits } else { bits.max(8) })
+    Format::for_width(if narrows { bits } else { bits.max(8) }, is_symmetric)
 }
 
 /// The tensor in half-size floats, unless a value is too large for them.
@@ -58,7 +56,7 @@ pub(super) fn quantized(tensor: &Tensor, axis: usize, format: Format) -> Result<
     }
     let mut perm: Vec<_> = (0..=last).collect();
     perm.swap(0, axis);
-    let (turned, format) = (tensor.transposed(&perm)?, Format { in_blocks: false, ..format });
+    let (turned, format) = (tensor.transposed(&perm)?, Format::per_row(format.bits, None));
     let rounded = format.round(matrix(turned.as_slice()?, tensor.len() / tensor.shape()[axis]), None)?.into_tensor()?;
     regridded(rounded, turned.shape(), Granularity::Axis(0))?.transposed(&perm)
 }
@@ -71,25 +69,38 @@ pub(super) fn widened(graph: &mut Graph, name: &str, stored: Value) -> Result<Va
     }
 }
 
-/// Adds a lookup in `table` that widens only the rows that it picks. Their scales are looked up beside them.
+/// Whether [`looked_up`] can read a matrix that was rounded for a layer.
+pub(super) fn can_be_looked_up(format: Format, matrix: &Tensor) -> bool {
+    !format.in_blocks || matrix.shape()[1].is_multiple_of(BLOCK)
+}
+
+/// Adds a lookup in `table` that widens only the rows that it picks. Their grids are looked up beside them.
+///
+/// The constants have the bytes that the table has in a file, where a layer that reads it can then share them.
 pub(super) fn looked_up(graph: &mut Graph, name: &str, table: &Tensor, ids: Value) -> Result<Value, Error> {
-    let mut pick = |tensor: Tensor| {
+    let mut pick = |tensor: Result<Tensor, OpError>| {
+        let tensor = tensor.map_err(|cause| cause.at(name))?;
+        let is_wide = *tensor.elem() == ElemType::F32;
         let table = graph.add_constant(name, tensor);
-        graph.add(name, Gather::new(0), &[table, ids])
+        let rows = graph.add(name, Gather::new(0), &[table, ids])?;
+        if is_wide { Ok(rows) } else { widened(graph, name, rows) }
     };
-    let Some(grid) = table.elem().grid() else {
-        let rows = pick(table.clone())?;
-        return widened(graph, name, rows);
-    };
+    let Some(grid) = table.elem().grid() else { return pick(Ok(table.clone())) };
     let (rows, width) = (table.shape()[0], table.shape()[1]);
     let blocks = grid.scales().len() / rows;
-    let outer = if blocks == 1 { vec![rows] } else { vec![rows, blocks] };
-    let unit = Grid::per_tensor(grid.storage(), 1.0, 0);
-    let codes = unit.and_then(|unit| table.with_elem(unit)?.reshaped(&[&outer[..], &[width / blocks]].concat()));
-    let codes = pick(codes.map_err(|cause| cause.at(name))?)?;
-    let scales = pick(Tensor::from_vec(&[&outer[..], &[1]].concat(), grid.scales().to_vec()))?;
-    let codes = widened(graph, name, codes)?;
-    let values = graph.add(name, Binary::MUL, &[codes, scales])?;
+    let shape = |last: usize| if blocks == 1 { vec![rows, last] } else { vec![rows, blocks, last] };
+    let unit = Grid::per_tensor(grid.storage(), 1.0, 0).map_err(|cause| cause.at(name))?;
+
+    let mut steps = pick(table.with_elem(unit.clone()).and_then(|codes| codes.reshaped(&shape(width / blocks))))?;
+    let scales = Tensor::from_vec(&shape(1), grid.scales().to_vec());
+    let halves = halved(&scales).filter(|halves| halves.to_f32() == grid.scales());
+    let scales = pick(Ok(halves.unwrap_or(scales)))?;
+    if grid.zero_points().iter().any(|&point| point != 0) {
+        let points = grid.zero_points().iter().map(|&point| point as i8).collect();
+        let zero_points = pick(Tensor::from_vec(&shape(1), points).with_elem(unit))?;
+        steps = graph.add(name, Binary::SUB, &[steps, zero_points])?;
+    }
+    let values = graph.add(name, Binary::MUL, &[steps, scales])?;
     if blocks == 1 {
         return Ok(values);
     }
