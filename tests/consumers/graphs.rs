@@ -136,13 +136,14 @@ const OF_ONE_TYPE: &[(&str, &str)] = &[
         "int4-weights-only",
         "%x = input : f32[3,8]; %s = const : q<i4, axis=1, [0.02, 0.01], 0>[8,2] = seeded(1); %w = dequantize(%s); %y = matmul(%x, %w)",
     ),
+    // Whole numbers would meet ties as the rows are rounded, which runtimes break in their own ways.
     (
         "tied-blocks-4",
-        "%k = input : f32[2,3,256]; %i = arg_max(%k) {axis=2}; %t = const : q<i4, 1.0, 0>[256,2,32] = seeded(1); %w = const : q<i4, 0.02, -2>[256,64] = seeded(1); %c = gather(%t, %i); %r = dequantize(%c); %x = reshape(%r) {shape=[2, 3, 64]}; %y = block_matmul(%x, %w)",
+        "%k = input : f32[2,3,256]; %i = arg_max(%k) {axis=2}; %t = const : q<i4, 1.0, 0>[256,2,32] = seeded(1); %w = const : q<i4, 0.02, -2>[256,64] = seeded(1); %c = gather(%t, %i); %r = dequantize(%c); %e = reshape(%r) {shape=[2, 3, 64]}; %d = const : f32[64] = seeded(3); %x = add(%e, %d); %y = block_matmul(%x, %w)",
     ),
     (
         "tied-blocks-8",
-        "%k = input : f32[3,256]; %i = arg_max(%k) {axis=1}; %t = const : q<i8n, 1.0, 0>[256,72] = seeded(1); %w = const : q<i8n, 0.02, 0>[256,72] = seeded(1); %b = const : f32[256] = seeded(2); %c = gather(%t, %i); %x = dequantize(%c); %y = block_matmul(%x, %w, %b)",
+        "%k = input : f32[3,256]; %i = arg_max(%k) {axis=1}; %t = const : q<i8n, 1.0, 0>[256,72] = seeded(1); %w = const : q<i8n, 0.02, 0>[256,72] = seeded(1); %b = const : f32[256] = seeded(2); %c = gather(%t, %i); %e = dequantize(%c); %d = const : f32[72] = seeded(3); %x = add(%e, %d); %y = block_matmul(%x, %w, %b)",
     ),
     (
         "int8-weights-only",

@@ -102,3 +102,17 @@ fn version_2_with_weights_in_blocks_still_loads_and_runs() {
         [-26.06464, 0.7417817, 54.690445, -16.202265, 0.7773814, -3.2607827, -16.162924, -1.6974125, 34.646202];
     assert_eq!(*outputs[0].to_f32(), expected);
 }
+
+#[test]
+fn cuda_runs_a_product_in_blocks_through_its_expansion() {
+    let scratch = Scratch::new();
+    let model = "qir 2
+        %x = input : f32[1,300]
+        %w = const : q<u4, axis=1, block=128, [0.1, 0.2, 0.3, 0.4, 0.5, 0.6], [8, 0, 15, 3, 7, 9]>[2,300] = seeded(4)
+        %y = block_matmul(%x, %w)
+        output y = %y";
+    scratch.write("blocks.qir", model);
+    scratch.save_arrays("ids.npz", [("x", Tensor::seeded(DType::F32, &[1, 300], 1).unwrap())]);
+    let found = output(&scratch, "blocks.qir --backend cuda-emulated");
+    assert!(decibels(&output(&scratch, "blocks.qir"), &found) > 90.0);
+}
