@@ -68,7 +68,7 @@ pub(super) fn round(
         scales.par_chunks_mut(CHUNK * blocks),
         zero_points.par_chunks_mut(CHUNK * blocks),
     );
-    let round_chunk = |(index, (codes, scales, zero_points)): (usize, (&mut [i8], &mut [f32], &mut [i32]))| {
+    let noises = outputs.into_par_iter().enumerate().map(|(index, (codes, scales, zero_points))| {
         let count = codes.len() / depth;
         let mut exact = Array2::zeros((depth, count.next_multiple_of(LANES)));
         exact.slice_mut(s![.., ..count]).assign(&weights.slice(s![index * CHUNK..index * CHUNK + count, ..]).t());
@@ -78,8 +78,9 @@ pub(super) fn round(
         write_by_column(&chunk.scales, scales, |scale| scale);
         write_by_column(&chunk.zero_points, zero_points, |point| point as i32);
         noise
-    };
-    let noises: Vec<f64> = outputs.into_par_iter().enumerate().map(round_chunk).collect();
+    });
+    // Summed in order, so that the threads do not change the total.
+    let noises: Vec<f64> = noises.collect();
     Ok((Rounded { format, depth, codes, scales, zero_points }, noises.iter().sum()))
 }
 
