@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod activation;
+mod bottleneck;
 mod conv;
 mod conv_transpose;
 mod depthwise;
@@ -16,6 +17,7 @@ mod tile;
 mod weight_gradient;
 
 pub use activation::Activation;
+pub use bottleneck::Bottleneck;
 pub use conv::Conv;
 pub use conv_transpose::ConvTranspose;
 pub use finish::{Finish, Store};

@@ -50,7 +50,7 @@ fn after(cx: &Context<'_>, x: Value, offer: impl Fn(NodeId, Option<Residual>) ->
     }
 }
 
-fn of_floats(cx: &Context<'_>, id: NodeId) -> Option<Activation> {
+pub(super) fn of_floats(cx: &Context<'_>, id: NodeId) -> Option<Activation> {
     let Some(op) = cx.graph[id].op_as::<Unary>() else {
         return slopes(cx, id)
             .filter(|_| cx.graph[id].op().fused_clamp().is_none_or(|clamp| clamp.is_none()))

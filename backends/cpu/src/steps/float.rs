@@ -1,5 +1,7 @@
 //! Float convolutions and matrix products, with any residual add and activation fused.
 
+mod bottleneck;
+
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -60,6 +62,9 @@ pub(super) fn plan_activated(
     if !is_product || cx.graph.ty(data).elem != ElemType::F32 {
         return None;
     }
+    if let Some(planned) = bottleneck::plan(cx, id, residual, activation.as_deref()) {
+        return Some(planned);
+    }
     let (clamp, is_packed) = (node.op().fused_clamp()?, cx.is_constant(weights));
     let data = untransposed(cx, id).unwrap_or(data);
     let reads = [Some(data), (!is_packed).then_some(weights), bias, residual.map(|residual| residual.addend)];
@@ -67,12 +72,7 @@ pub(super) fn plan_activated(
     cx.planned(id, reads.into_iter().flatten(), move |sizes| {
         let Choice { kernel, name, layout, macs } =
             conv(sizes, id).or_else(|| conv_transpose(sizes, id)).or_else(|| matmul(sizes, id))?;
-        let pack = |weights: &[Tensor]| {
-            let mut packed = Scratch::default();
-            kernel.pack(&weights[0].to_f32(), packed.slice(kernel.packed_len()), &mut Pool::new(1));
-            packed
-        };
-        let packed = if is_packed { Some(sizes.packed(&[weights], layout, pack)?) } else { None };
+        let packed = if is_packed { Some(kernel.packed(sizes, weights, layout)?) } else { None };
         let step = Layer {
             isa: sizes.isa,
             kernel,
@@ -95,18 +95,32 @@ fn untransposed(cx: &Context<'_>, id: NodeId) -> Option<Value> {
     cx.graph[left.node()].operand(0).filter(|_| cx.graph.producer(left) == Some(&Transpose::new(swap)))
 }
 
-fn conv(cx: &Sizes<'_>, id: NodeId) -> Option<Choice> {
-    let (node, op) = (&cx.graph[id], cx.graph[id].op_as::<Conv>()?);
-    let weights = cx.shape(node.operand(1)?);
-    let geometry = op.geometry(&cx.shape(node.operand(0)?), &weights).ok()?;
-    let window = numbers::window(&geometry)?;
-    let shape = ConvShape { window, inputs: geometry.channels, outputs: weights[0], groups: op.groups };
-    Some(Choice {
-        kernel: Kernel::Conv(float::Conv::new(shape)),
-        name: if shape.is_depthwise() { "f32 depthwise" } else { "f32 conv" },
-        layout: Layout::FloatConv { groups: op.groups, is_depthwise: shape.is_depthwise() },
-        macs: window.output_pixels() * cx.len(node.operand(1)?),
+/// The sizes of a convolution over images of the shape `data`.
+fn conv_shape(op: &Conv, data: &[usize], weights: &[usize]) -> Option<ConvShape> {
+    let geometry = op.geometry(data, weights).ok()?;
+    Some(ConvShape {
+        window: numbers::window(&geometry)?,
+        inputs: geometry.channels,
+        outputs: weights[0],
+        groups: op.groups,
     })
+}
+
+fn conv(cx: &Sizes<'_>, id: NodeId) -> Option<Choice> {
+    let node = &cx.graph[id];
+    Some(Choice::conv(conv_shape(node.op_as()?, &cx.shape(node.operand(0)?), &cx.shape(node.operand(1)?))?))
+}
+
+impl Choice {
+    fn conv(shape: ConvShape) -> Self {
+        let ConvShape { window, inputs, outputs, groups } = shape;
+        Self {
+            kernel: Kernel::Conv(float::Conv::new(shape)),
+            name: if shape.is_depthwise() { "f32 depthwise" } else { "f32 conv" },
+            layout: Layout::FloatConv { groups, is_depthwise: shape.is_depthwise() },
+            macs: window.output_pixels() * window.taps() * (inputs / groups) * outputs,
+        }
+    }
 }
 
 /// The rows, depth and columns of a matmul, and which matrices of its operands meet.
@@ -175,6 +189,15 @@ fn matmul(cx: &Sizes<'_>, id: NodeId) -> Option<Choice> {
 }
 
 impl Kernel {
+    /// The constant `weights`, packed.
+    fn packed(&self, cx: &Context<'_>, weights: Value, layout: Layout) -> Option<Arc<Scratch>> {
+        cx.packed(&[weights], layout, |weights: &[Tensor]| {
+            let mut packed = Scratch::default();
+            self.pack(&weights[0].to_f32(), packed.slice(self.packed_len()), &mut Pool::new(1));
+            packed
+        })
+    }
+
     fn packed_len(&self) -> usize {
         match self {
             Self::Conv(conv) => conv.packed_len(),

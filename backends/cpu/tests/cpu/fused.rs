@@ -1,6 +1,7 @@
 //! Steps that do the work of several nodes.
 
 use fastrand::Rng;
+use qcc_cpu::Isa;
 use qcc_ir::testing::{Tolerance, seeded_inputs};
 use qcc_ir::{DType, Graph, Tensor};
 
@@ -58,6 +59,26 @@ fn integer_layers_apply_the_activation_after_them() {
             )));
             assert!(matches!(&kernels[..], [only] if only.ends_with(suffix)), "{kernels:?}");
         }
+    }
+}
+
+#[test]
+fn a_mobile_block_on_large_images_runs_in_bands() {
+    let cases = [
+        (3, "padding=[1, 1, 1, 1]", "%y = add(%c, %x)"),
+        (3, "padding=[0, 0, 1, 1], stride=[2, 2]", "%y = silu(%c)"),
+        (5, "padding=[2, 2, 2, 2], stride=[2, 2]", "%y = silu(%c)"),
+    ];
+    for (side, attributes, last) in cases {
+        let graph = parse(&format!(
+            "%x = input : f32[2,61,55,3]\n%wa = const : f32[40,1,1,3] = seeded(1)\n%bias = const : f32[40] = seeded(2)
+             %wb = const : f32[40,{side},{side},1] = seeded(3)\n%wc = const : f32[3,1,1,40] = seeded(4)
+             %a = conv(%x, %wa, %bias)\n%bent = hard_swish(%a)
+             %b = conv(%bent, %wb, %bias) {{{attributes}, groups=40, clamp=[0.0, 6.0]}}\n%c = conv(%b, %wc)\n{last}"
+        ));
+        let kernels = check(&graph);
+        let is_banded = matches!(&kernels[..], [only] if only.starts_with("f32 bottleneck"));
+        assert!(is_banded || (side == 5 && Isa::best() == Isa::PORTABLE), "{kernels:?}");
     }
 }
 

@@ -34,10 +34,12 @@ impl Depthwise<'_> {
         macro_rules! with {
             ($dot:expr) => {
                 if let Some(dot) = $dot {
-                    // SAFETY: the caller vouches for the job.
                     return dot.enter(
                         #[inline(always)]
-                        || unsafe { line(dot, self, job) },
+                        || {
+                            // SAFETY: the caller vouches for the job.
+                            unsafe { line(dot, self, job) }
+                        },
                     );
                 }
             };
@@ -91,7 +93,7 @@ unsafe fn strided<D: LaneDot>(dot: D, conv: &Depthwise<'_>, job: &Job<'_>, strid
             offsets: job.offsets,
             x: job.ring.wrapping_add(vector * job.vector_len),
             weights: weights.as_ptr().wrapping_add(channel % MAX_LANES),
-            start: simd.load_ints_part(conv.start.get(channel..).unwrap_or_default()),
+            start: if conv.start.is_empty() { simd.splat_int(0) } else { simd.load_ints_part(&conv.start[channel..]) },
             end: if conv.ends.is_empty() { None } else { Some(simd.load_ints(&conv.ends[channel..])) },
             sums: job.sums.wrapping_add(vector * lanes),
             sums_stride: job.vectors * lanes,

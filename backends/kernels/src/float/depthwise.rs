@@ -2,6 +2,8 @@
 
 mod sliding;
 
+use std::ops::Range;
+
 use bytemuck::cast_slice;
 
 use sliding::slide;
@@ -11,7 +13,7 @@ use crate::depthwise::sliding::{MAX_SIDE, for_each_stretch, suits, takes};
 use crate::depthwise::{self, Depthwise, Images, Lane};
 use crate::pool::Pool;
 use crate::simd::{Floats, MAX_LANES, Simd, clamp, dispatch, map_lanes};
-use crate::{Isa, Storage};
+use crate::{Isa, Storage, Window};
 
 /// The pixels whose places in the result are listed at a time.
 const STORED_PIXELS: usize = 32;
@@ -19,7 +21,7 @@ const STORED_PIXELS: usize = 32;
 /// The floats of each input line that a sliding window reads before it goes on to the next channels.
 const STRETCH_FLOATS: usize = 2048;
 
-fn nanos(shape: &ConvShape) -> usize {
+pub(super) fn nanos(shape: &ConvShape) -> usize {
     shape.window.output_pixels() * shape.window.taps() * shape.outputs / 8
 }
 
@@ -62,23 +64,42 @@ pub(super) fn forward(
     pool.chunks(out, share * channels, |task, out, scratch| {
         let first = task * share;
         let pixels = first..first + out.len() / channels;
-        if suits(isa, &shape.window) && takes(&shape.window) {
+        if slides(isa, &shape.window) {
             let spare = scratch.slice(shape.window.input[1] * channels);
-            let most = (STRETCH_FLOATS / (channels * shape.window.stride[1])).max(16);
-            return for_each_stretch(&shape.window, images, (0.0, spare), pixels, most, &mut |stretch| {
-                let store = store.skip(stretch.pixels.start * channels, 0);
-                let out = &mut out[(stretch.pixels.start - first) * channels..][..stretch.pixels.len() * channels];
-                match shape.window.kernel[0] {
-                    3 => dispatch!(isa, slide::<3>(stretch, weights, &store, out)),
-                    _ => dispatch!(isa, slide::<MAX_SIDE>(stretch, weights, &store, out)),
-                }
-            });
+            return slide_over(isa, &shape.window, [images, weights], store, pixels, out, spare);
         }
         conv.run(pixels, scratch, &mut |pixels, columns, sums, _| {
             let store = store.skip(pixels.start * channels + columns.start, columns.start);
             let out = &mut out[(pixels.start - first) * channels + columns.start..];
             dispatch!(isa, write(&store, cast_slice(sums), [pixels.len(), columns.len()], channels, out));
         });
+    });
+}
+
+/// Whether [`slide_over`] takes this window.
+pub(super) fn slides(isa: Isa, window: &Window) -> bool {
+    suits(isa, window) && takes(window)
+}
+
+/// Writes the output pixels `pixels`, and no others, to `out`. `spare` is as long as a line of the input.
+pub(super) fn slide_over(
+    isa: Isa,
+    window: &Window,
+    [images, weights]: [&[f32]; 2],
+    store: Store,
+    pixels: Range<usize>,
+    out: &mut [f32],
+    spare: &mut [f32],
+) {
+    let (first, channels) = (pixels.start, spare.len() / window.input[1]);
+    let most = (STRETCH_FLOATS / (channels * window.stride[1])).max(16);
+    for_each_stretch(window, images, (0.0, spare), pixels, most, &mut |stretch| {
+        let store = store.skip(stretch.pixels.start * channels, 0);
+        let out = &mut out[(stretch.pixels.start - first) * channels..][..stretch.pixels.len() * channels];
+        match window.kernel[0] {
+            3 => dispatch!(isa, slide::<3>(stretch, weights, &store, out)),
+            _ => dispatch!(isa, slide::<MAX_SIDE>(stretch, weights, &store, out)),
+        }
     });
 }
 

@@ -63,10 +63,12 @@ impl Tile<'_> {
     ) {
         macro_rules! tile {
             ($rows:expr, $vectors:literal) => {
-                // SAFETY: the caller's promises.
                 simd.enter(
                     #[inline(always)]
-                    || unsafe { self.accumulate::<S, { $rows }, $vectors>(simd, start, start_stride, sums) },
+                    || {
+                        // SAFETY: the caller's promises.
+                        unsafe { self.accumulate::<S, { $rows }, $vectors>(simd, start, start_stride, sums) }
+                    },
                 )
             };
         }
@@ -113,10 +115,9 @@ impl Tile<'_> {
         let (mut right, mut ahead) = (self.right, self.ahead);
         // SAFETY: the caller vouches for every offset.
         unsafe {
-            for row in 0..ROWS {
-                for vector in 0..VECTORS {
-                    sums[row][vector] =
-                        simd.float_of_bits(simd.read(start.add(row * start_stride + vector * S::LANES)));
+            for (row, sums) in sums.iter_mut().enumerate() {
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    *sum = simd.float_of_bits(simd.read(start.add(row * start_stride + vector * S::LANES)));
                 }
             }
             for _ in 0..runs {

@@ -68,7 +68,7 @@ impl<S: Simd, const SIDE: usize, const WHOLE: bool> Sums<S, SIDE, WHOLE> {
             simd,
             len: S::LANES.min(channels - channel),
             weights,
-            bias: simd.load_part(finish.bias.map_or(&[], |bias| &bias[channel..])),
+            bias: if let Some(bias) = finish.bias { simd.load_part(&bias[channel..]) } else { zero },
             clamp: [simd.splat(finish.clamp[0]), simd.splat(finish.clamp[1])],
             residual: finish.residual.map(|(_, bounds)| bounds),
             addends: finish.residual.map_or(std::ptr::null(), |(addends, _)| addends[channel..].as_ptr()),

@@ -9,9 +9,8 @@ use super::{Dot, Form, Job, Kernel, panel};
 use crate::simd::lane_dot;
 
 const ROWS: usize = 4;
-/// `smmla` is so fast that it needs more rows for each load of weights.
-const SQUARE_ROWS: usize = 6;
 
+/// Rates are what `llvm-mca` gives the loops on a Neoverse N1. That of `smmla` keeps its ratio to `sdot` on a V1.
 const WORDS: Kernel = Kernel {
     name: "neon words",
     form: Form::Words,
@@ -20,7 +19,7 @@ const WORDS: Kernel = Kernel {
     group: 1,
     step: 4,
     rows: ROWS,
-    rate: 20.0,
+    rate: 12.0,
     limit: None,
     row_terms: None,
     run: widening::<false>,
@@ -34,8 +33,7 @@ pub(super) static KERNELS: [Kernel; 4] = [
         weight_size: 1,
         group: 8,
         step: 8,
-        rows: SQUARE_ROWS,
-        rate: 150.0,
+        rate: 132.0,
         run: smmla,
         ..WORDS
     },
@@ -45,7 +43,7 @@ pub(super) static KERNELS: [Kernel; 4] = [
         weight_size: 1,
         group: 4,
         step: 8,
-        rate: 80.0,
+        rate: 76.0,
         run: sdot,
         ..WORDS
     },
@@ -69,7 +67,7 @@ unsafe fn sdot(job: &Job<'_>) {
 #[target_feature(enable = "neon,dotprod,i8mm")]
 unsafe fn smmla(job: &Job<'_>) {
     // SAFETY: the caller vouches for the job.
-    unsafe { panel::<Squares, SQUARE_ROWS>(job) }
+    unsafe { panel::<Squares, ROWS>(job) }
 }
 
 /// `smlal` by lane. With `WIDEN`, the weights are stored as bytes.

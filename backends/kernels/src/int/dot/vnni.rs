@@ -87,12 +87,13 @@ pub(super) mod x86 {
     use crate::int::dot::{check, panel};
     use crate::{InstructionSet, Isa};
 
+    // The rates are what `llvm-mca` gives these loops on Alder Lake and on Ice Lake.
     static AVX: [Kernel; 2] =
-        kernels::<__m256i>(["avx-vnni bytes", "avx-vnni words"], ROWS_256, 180.0, [avx::<false>, avx::<true>]);
+        kernels::<__m256i>(["avx-vnni bytes", "avx-vnni words"], ROWS_256, 186.0, [avx::<false>, avx::<true>]);
     static AVX512: [Kernel; 2] = kernels::<__m512i>(
         ["avx512-vnni bytes", "avx512-vnni words"],
         ROWS_512,
-        280.0,
+        335.0,
         [avx512::<false>, avx512::<true>],
     );
 
@@ -120,7 +121,7 @@ pub(super) mod x86 {
     }
 
     macro_rules! vnni {
-        ($vector:ty, $lanes:literal, $splat:ident, $bytes:ident, $words:ident) => {
+        ($vector:ty, $lanes:literal, $splat:ident, $bytes:ident, $features:literal, $words:literal, $class:ident) => {
             impl Vnni for $vector {
                 const LANES: usize = $lanes;
 
@@ -136,16 +137,33 @@ pub(super) mod x86 {
                     unsafe { $bytes(self, x, weights) }
                 }
 
-                #[inline(always)]
-                unsafe fn add_words(self, x: Self, weights: Self) -> Self {
-                    // SAFETY: the caller vouches for the instruction set.
-                    unsafe { $words(self, x, weights) }
+                /// The compiler would split half of the intrinsics into a multiply and an addition.
+                #[inline]
+                #[target_feature(enable = $features)]
+                unsafe fn add_words(mut self, x: Self, weights: Self) -> Self {
+                    // SAFETY: an enabled instruction on registers alone.
+                    unsafe {
+                        std::arch::asm!(
+                            $words,
+                            inout($class) self, in($class) x, in($class) weights,
+                            options(pure, nomem, nostack, preserves_flags),
+                        );
+                    }
+                    self
                 }
             }
         };
     }
-    vnni!(__m256i, 8, _mm256_set1_epi32, _mm256_dpbusd_avx_epi32, _mm256_dpwssd_avx_epi32);
-    vnni!(__m512i, 16, _mm512_set1_epi32, _mm512_dpbusd_epi32, _mm512_dpwssd_epi32);
+    vnni!(
+        __m256i,
+        8,
+        _mm256_set1_epi32,
+        _mm256_dpbusd_avx_epi32,
+        "avx2,avxvnni",
+        "{{vex}} vpdpwssd {}, {}, {}",
+        ymm_reg
+    );
+    vnni!(__m512i, 16, _mm512_set1_epi32, _mm512_dpbusd_epi32, "avx512f,avx512vnni", "vpdpwssd {}, {}, {}", zmm_reg);
 }
 
 #[cfg(test)]

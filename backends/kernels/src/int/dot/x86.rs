@@ -18,9 +18,9 @@ use crate::int::shuffled::SHUFFLE_BYTES;
 const ROWS_256: usize = 4;
 const ROWS_512: usize = 6;
 
-/// The kernels that both widths have. Rates are those of AVX2, times `$gain`.
+/// The kernels that both widths have. Rates are those of AVX2 times `$gain`, but for the two that shuffle.
 macro_rules! kernels {
-    ($set:literal, $vector:ty, $run:ident, $rows:expr, $gain:expr) => {{
+    ($set:literal, $vector:ty, $run:ident, $rows:expr, $gain:expr, $shuffled:expr) => {{
         const WORDS: Kernel = Kernel {
             name: concat!($set, " words"),
             form: Form::Words,
@@ -52,7 +52,7 @@ macro_rules! kernels {
             run: $run::<Fours<$vector>>,
             ..PAIRS
         };
-        let [shuffled_fours, shuffled_pairs] = <$vector>::SHUFFLED_RATES;
+        let [shuffled_fours, shuffled_pairs] = $shuffled;
         [
             FOURS,
             PAIRS,
@@ -83,19 +83,24 @@ macro_rules! kernels {
     }};
 }
 
-/// Those for AVX-512, those for AVX2, and one that only gains where additions have ports of their own.
-static KERNELS: [Kernel; 13] = {
-    // Two ports run vectors of 512 bits where three run those of 256.
-    let [a, b, c, d, e, f] = kernels!("avx512", __m512i, run_512, ROWS_512, 4.0 / 3.0);
-    let [g, h, i, j, words, k] = kernels!("avx2", __m256i, run_256, ROWS_256, 1.0);
+/// The rates were measured on Zen 3, whose additions and shuffles have ports of their own.
+static AVX2: [Kernel; 7] = {
+    let [fours, pairs, shuffled_fours, shuffled_pairs, words, widened] =
+        kernels!("avx2", __m256i, run_256, ROWS_256, 1.0, [106.0, 88.0]);
     let crossed =
         Kernel { name: "avx2 crossed", rate: 80.0, row_terms: Some(row_terms), run: run_256::<Crossed>, ..words };
-    [a, b, c, d, e, f, g, h, i, j, words, k, crossed]
+    [fours, pairs, shuffled_fours, shuffled_pairs, crossed, words, widened]
 };
 
-/// AVX-512 keeps the narrower kernels for layers of few columns.
+/// The narrower kernels are for layers of few columns. The rates are Skylake's, where two ports run all instructions on
+/// 512 bits, and three those on 256.
+static AVX512: [[Kernel; 6]; 2] = [
+    kernels!("avx512", __m512i, run_512, ROWS_512, 4.0 / 3.0, [127.0, 105.0]),
+    kernels!("avx2", __m256i, run_256, ROWS_256, 1.0, [95.0, 76.0]),
+];
+
 pub(super) fn kernels(isa: Isa) -> &'static [Kernel] {
-    if isa.has_avx512() { &KERNELS[..12] } else { &KERNELS[6..] }
+    if isa.has_avx512() { AVX512.as_flattened() } else { &AVX2 }
 }
 
 #[target_feature(enable = "avx2")]
@@ -113,8 +118,6 @@ unsafe fn run_512<D: Dot>(job: &Job<'_>) {
 /// A register of either width. Every method needs its instruction set, and pointers to as much as it reads.
 trait Vector: Pod {
     const LANES: usize;
-    /// Of fours and of pairs. On 512 bits the shuffles share their port with the multiplies.
-    const SHUFFLED_RATES: [f32; 2];
 
     /// Four bytes, in every lane.
     unsafe fn broadcast(at: *const u8) -> Self;
@@ -200,7 +203,6 @@ macro_rules! multiplies {
 
 impl Vector for __m256i {
     const LANES: usize = 8;
-    const SHUFFLED_RATES: [f32; 2] = [106.0, 88.0];
 
     multiplies!("avx2", ymm_reg, _mm256_set1_epi16(1));
 
@@ -255,7 +257,6 @@ impl Vector for __m256i {
 
 impl Vector for __m512i {
     const LANES: usize = 16;
-    const SHUFFLED_RATES: [f32; 2] = [127.0, 105.0];
 
     multiplies!("avx512f,avx512bw", zmm_reg, _mm512_set1_epi16(1));
 
