@@ -51,11 +51,10 @@ impl Backend for Cpu {
     fn prepare(&self, mut graph: Graph) -> Result<Graph, Error> {
         for id in graph.live_order() {
             let is_integer = graph[id].operand(0).is_some_and(|x| graph.ty(x).elem.is_quantized());
-            if graph[id].is::<ConvTranspose>()
-                && is_integer
+            if (graph[id].is::<ConvTranspose>() && is_integer || graph[id].op().is_deferred())
                 && let Some(values) = graph[id].shared_op().expand(&mut graph, id)?
             {
-                graph.replace(id.value(), values[0])?;
+                graph.results(id).into_iter().zip(values).try_for_each(|(old, new)| graph.replace(old, new))?;
             }
         }
         graph.remove_dead();

@@ -23,3 +23,4 @@ pub(crate) mod resize;
 pub(crate) mod selection;
 pub(crate) mod table;
 pub(crate) mod transformer;
+pub(crate) mod whole_reduce;

@@ -10,7 +10,7 @@ use crate::graph::too_deep;
 use crate::limits::MAX_BODY_DEPTH;
 use crate::ops::control::empty_watch;
 use crate::ops::{If, Loop, Reshape};
-use crate::{Error, Graph, NewNode, NodeId, OpError, Tensor, TensorType, Use, Value, Values};
+use crate::{Dim, Error, Graph, NewNode, NodeId, OpError, Tensor, TensorType, Use, Value, Values};
 
 impl Graph {
     /// Whether the graph has bodies in the [flat form](crate::flat).
@@ -183,7 +183,7 @@ impl Nester {
             let markers = self.carried_markers(outline.start, first.len())?;
             for (marker, &first) in markers.into_iter().zip(first) {
                 // Nothing reads a value that has no marker, so it may be of any size.
-                let any_size = || graph.ty(first).with_shape(vec![crate::Dim::UNKNOWN; graph.ty(first).rank()]);
+                let any_size = || graph.ty(first).with_shape(vec![Dim::UNKNOWN; graph.ty(first).rank()]);
                 let ty = marker.map_or_else(any_size, |marker| graph.ty(marker).clone());
                 let input = body.add_input(&names.fresh(graph.value_name(marker.unwrap_or(first))), ty)?;
                 copies.extend(marker.map(|marker| (marker, input)));
@@ -191,9 +191,18 @@ impl Nester {
         } else {
             copies.insert(outline.start, body.add_constant("step", Tensor::scalar(0i64)));
         }
+        let mut entered = HashMap::new();
+        for place in graph.each_use(outline.start) {
+            if let Use::Operand(reader, 1) = place
+                && graph[reader].is::<BodyInput>()
+            {
+                entered.insert(self.source(reader.value()), reader.value());
+            }
+        }
         for &value in captured {
-            let name = graph.value_name(self.source(value));
-            copies.insert(value, body.add_input(&names.fresh(name), graph.ty(value).clone())?);
+            // A branch that does not suit the value's sizes has kept looser ones.
+            let ty = graph.ty(entered.get(&value).copied().unwrap_or(value));
+            copies.insert(value, body.add_input(&names.fresh(graph.value_name(value)), ty.clone())?);
         }
 
         for &id in &outline.nodes {

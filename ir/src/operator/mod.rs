@@ -123,6 +123,12 @@ pub trait Operator: Attributes + Any + Debug + Send + Sync {
         Ok(None)
     }
 
+    /// Whether the operator only waits for its settings, and is to be [expanded](Self::expand) once they are known.
+    #[doc(hidden)]
+    fn is_deferred(&self) -> bool {
+        false
+    }
+
     /// The graphs that this operator runs, such as the two branches of an `if`. They read only their own inputs.
     fn bodies(&self) -> &[Graph] {
         &[]

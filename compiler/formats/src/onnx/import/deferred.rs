@@ -110,6 +110,10 @@ impl Operator for Deferred {
         if index == 0 { OperandRole::Data } else { OperandRole::Index }
     }
 
+    fn is_deferred(&self) -> bool {
+        true
+    }
+
     fn expand(&self, graph: &mut Graph, node: NodeId) -> Result<Option<Values>, Error> {
         let (name, Some(data)) = (graph[node].name().to_owned(), graph[node].operand(0)) else { return Ok(None) };
         let setting = |slot: &Option<Value>| (slot.map(|x| graph.ty(x)), slot.and_then(|x| graph.known(x)));
