@@ -1,6 +1,7 @@
 //! qcc as its users meet it: through the command line and the public API.
 
 mod authors;
+mod bodies;
 mod checkpoints;
 mod commands;
 mod computed_sizes;

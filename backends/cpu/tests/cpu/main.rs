@@ -2,6 +2,7 @@
 
 mod attention;
 mod blocks;
+mod control;
 mod elementwise;
 mod executor;
 mod fused;

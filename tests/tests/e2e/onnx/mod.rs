@@ -1,5 +1,6 @@
 //! ONNX files, in and out.
 
+mod control;
 mod custom;
 mod damaged;
 mod drop_in;

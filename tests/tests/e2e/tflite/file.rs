@@ -71,6 +71,8 @@ pub struct File {
     operators: Vec<Item>,
     inputs: Vec<i32>,
     outputs: Vec<i32>,
+    /// The subgraphs after the first.
+    others: Vec<Item>,
     signatures: Vec<Item>,
     metadata: Vec<Item>,
 }
@@ -79,7 +81,7 @@ impl File {
     /// A size of −1 is free, and stored as 1.
     pub fn tensor(&mut self, name: &str, dtype: DType, shape: &[i32]) -> i32 {
         let codes =
-            [(DType::F32, 0), (DType::I32, 2), (DType::U8, 3), (DType::I64, 4), (DType::I16, 7), (DType::I8, 9)];
+            [(DType::F32, 0), (DType::I32, 2), (DType::U8, 3), (DType::I64, 4), (DType::Bool, 6), (DType::I16, 7), (DType::I8, 9)];
         let code = codes.iter().find(|entry| entry.0 == dtype).unwrap().1;
         let stored = shape.iter().map(|size| size.abs()).collect();
         self.tensors.push(vec![(0, Ints(stored)), (1, Byte(code)), (3, Text(name.into())), (7, Ints(shape.into()))]);
@@ -132,11 +134,36 @@ impl File {
     }
 
     pub fn operator(&mut self, code: i32, inputs: &[i32], output: i32, options: Vec<(u16, Item)>) {
-        self.add(vec![(3, Int(code))], inputs, &[output], (4, Table(options)));
+        self.operator_with(code, inputs, &[output], options);
+    }
+
+    pub fn operator_with(&mut self, code: i32, inputs: &[i32], outputs: &[i32], options: Vec<(u16, Item)>) {
+        self.add(vec![(3, Int(code))], inputs, outputs, (4, Table(options)));
+    }
+
+    /// Makes an input the next output too.
+    pub fn hand_on(&mut self, input: i32) {
+        self.outputs.push(input);
+    }
+
+    fn take_subgraph(&mut self) -> Item {
+        let tensors = Tables(self.tensors.drain(..).map(Table).collect());
+        let [inputs, outputs] = [&mut self.inputs, &mut self.outputs].map(|list| Ints(std::mem::take(list)));
+        Table(vec![(0, tensors), (1, inputs), (2, outputs), (3, Tables(std::mem::take(&mut self.operators)))])
+    }
+
+    /// Makes what has been added a subgraph that operators can call, and returns its number.
+    pub fn end_subgraph(&mut self) -> i32 {
+        let subgraph = self.take_subgraph();
+        self.others.push(subgraph);
+        self.others.len() as i32
     }
 
     pub fn custom(&mut self, name: &str, inputs: &[i32], outputs: &[i32], options: &[i32]) {
-        let bytes = options.iter().flat_map(|word| word.to_le_bytes()).collect();
+        self.custom_with(name, inputs, outputs, options.iter().flat_map(|word| word.to_le_bytes()).collect());
+    }
+
+    pub fn custom_with(&mut self, name: &str, inputs: &[i32], outputs: &[i32], bytes: Vec<u8>) {
         self.add(vec![(1, Text(name.into())), (3, Int(CUSTOM))], inputs, outputs, (5, Bytes(bytes)));
     }
 
@@ -155,14 +182,12 @@ impl File {
         self.metadata.push(Table(vec![(0, Text(name.into())), (1, buffer)]));
     }
 
-    pub fn bytes(self) -> Vec<u8> {
-        let tensors = Tables(self.tensors.into_iter().map(Table).collect());
-        let graph =
-            Table(vec![(0, tensors), (1, Ints(self.inputs)), (2, Ints(self.outputs)), (3, Tables(self.operators))]);
+    pub fn bytes(mut self) -> Vec<u8> {
+        let graph = self.take_subgraph();
         let model = Table(vec![
             (0, Int(3)),
             (1, Tables(self.codes)),
-            (2, Tables(vec![graph])),
+            (2, Tables([vec![graph], self.others].concat())),
             (4, Tables([vec![Table(Vec::new())], self.buffers].concat())),
             (6, Tables(self.metadata)),
             (7, Tables(self.signatures)),

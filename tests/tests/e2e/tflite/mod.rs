@@ -1,5 +1,6 @@
 //! TFLite files, out and in again.
 
+mod control;
 mod drop_in;
 mod export;
 mod file;
