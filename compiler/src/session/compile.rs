@@ -98,6 +98,7 @@ impl Compiled {
 pub(super) fn memory_bytes(general: &Graph, inputs: &[Tensor]) -> Result<u64> {
     check_shapes(general, inputs)?;
     let (graph, _) = specialise(general, inputs)?;
+    let graph = graph.flattened()?;
     let order = graph.live_order();
     let size =
         |value: Value| (graph.ty(value).element_count().unwrap_or(0) * graph.ty(value).elem.dtype().size()) as u64;

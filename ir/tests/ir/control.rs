@@ -105,7 +105,9 @@ fn a_body_must_fit_its_operator_and_sees_no_outer_name() {
         let message = refusal(&BRANCH.replace(from, to));
         assert!(message.contains(phrase), "{message}");
     }
-    assert!(refusal(&DOUBLING.replace("%steps = input : i64[?]", "%steps = input : i64[0]")).contains("carried value 1"));
+    assert!(
+        refusal(&DOUBLING.replace("%steps = input : i64[?]", "%steps = input : i64[0]")).contains("carried value 1")
+    );
 }
 
 #[test]

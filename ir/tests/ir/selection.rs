@@ -21,7 +21,9 @@ fn non_zero_lists_places_in_order_and_knows_a_zero_point() {
 #[test]
 fn unique_gives_slices_first_places_the_inverse_and_counts() {
     let x = "%x = const : f32[4,2] = [2, 1, -1, 5, 2, 1, -3, 0]";
-    let lists = |sorted| results(4, &format!("{x}\nunique(%x) {{sorted={sorted}}}")).iter().map(Tensor::to_i64).collect::<Vec<_>>();
+    let lists = |sorted| {
+        results(4, &format!("{x}\nunique(%x) {{sorted={sorted}}}")).iter().map(Tensor::to_i64).collect::<Vec<_>>()
+    };
     assert_eq!(lists(false), [vec![2, 1, -1, 5, -3, 0], vec![0, 1, 3], vec![0, 1, 0, 2], vec![2, 1, 1]]);
     assert_eq!(lists(true), [vec![-3, 0, -1, 5, 2, 1], vec![3, 1, 0], vec![2, 1, 2, 0], vec![1, 1, 2]]);
 }
@@ -32,7 +34,8 @@ fn top_k_takes_its_count_from_an_operand_and_agrees_with_a_full_sort() {
     let mut order: Vec<i64> = (0..40).collect();
     order.sort_by_key(|&index| -x[index as usize]);
     for count in [0, 1, 17, 40] {
-        let found = results(2, &format!("%x = const : i32[40] = seeded(3)\n%k = const : i64[1] = {count}\ntop_k(%x, %k)"));
+        let found =
+            results(2, &format!("%x = const : i32[40] = seeded(3)\n%k = const : i64[1] = {count}\ntop_k(%x, %k)"));
         assert_eq!(found[1].to_i64(), order[..count]);
     }
 }
@@ -46,7 +49,9 @@ const BOXES: &str = "%boxes = const : f32[1,3,4] = [0, 0, 1, 2, 0, 1, 1, 3, 6, 6
 #[test]
 fn suppression_keeps_each_class_apart_and_its_bounds_exclusive() {
     let picks = |overlap| {
-        let lines = format!("{BOXES}\n%overlap = const : f32[] = {overlap}\nnon_max_suppression(%boxes, %scores, %most, %overlap, %least)");
+        let lines = format!(
+            "{BOXES}\n%overlap = const : f32[] = {overlap}\nnon_max_suppression(%boxes, %scores, %most, %overlap, %least)"
+        );
         results(2, &lines)[0].to_i64()
     };
     assert_eq!(picks(0.3), [0, 0, 0, 0, 0, 2, 0, 1, 1, 0, 1, 2]);
@@ -73,7 +78,9 @@ fn a_region_of_a_ramp_gives_the_centre_of_each_cell() {
 #[test]
 fn noise_has_its_moments_and_depends_on_both_seeds_alone() {
     let noise = |attributes: &str, step: i64| {
-        let lines = format!("%shape = const : i64[1] = 20001\n%step = const : i64[] = {step}\nrandom(%shape, %step) {attributes}");
+        let lines = format!(
+            "%shape = const : i64[1] = 20001\n%step = const : i64[] = {step}\nrandom(%shape, %step) {attributes}"
+        );
         results(1, &lines)[0].to_f64()
     };
     let moment = |values: &[f64], power| values.iter().map(|x| x.powi(power)).sum::<f64>() / values.len() as f64;

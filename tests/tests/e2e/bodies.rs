@@ -144,7 +144,10 @@ fn what_cannot_hold_a_body_unrolls_a_short_loop_and_refuses_any_other_by_name() 
     let scratch = with_loop();
     scratch.refuses("opt m.qir -o m.tflite", &["`last`", "depends on the data"]);
     scratch.refuses("train m.qir --data data -o q.qir", &["`last`", "cannot train through"]);
-    scratch.refuses("run m.qir --backend cuda-emulated --input data/3.npz -o y.npz --fix steps=0", &["`last`", "--cpu-fallback"]);
+    scratch.refuses(
+        "run m.qir --backend cuda-emulated --input data/3.npz -o y.npz --fix steps=0",
+        &["`last`", "--cpu-fallback"],
+    );
 
     scratch.write("fixed.qir", recurring("%steps = const : i64[] = 4"));
     scratch.save_arrays("x.npz", [("x", x(1))]);

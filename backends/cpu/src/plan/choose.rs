@@ -37,7 +37,13 @@ const CHOOSERS: &[Chooser] = &[
 ];
 
 /// These are asked first, and about nodes with empty operands too.
-const CHOOSERS_FOR_ANY_SIZE: &[Chooser] = &[steps::movement::plan_concat, steps::control::plan, steps::selection::plan, steps::selection::plan_empty_scatter, steps::whole_reduce::plan];
+const CHOOSERS_FOR_ANY_SIZE: &[Chooser] = &[
+    steps::movement::plan_concat,
+    steps::control::plan,
+    steps::selection::plan,
+    steps::selection::plan_empty_scatter,
+    steps::whole_reduce::plan,
+];
 
 pub(super) fn choose(cx: &Context<'_>, id: NodeId) -> Planned {
     if cx.graph.results(id).iter().all(|&result| cx.fixed_len(result) == Some(0)) {

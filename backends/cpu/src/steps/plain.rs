@@ -73,6 +73,14 @@ fn function(cx: &Context<'_>, id: NodeId) -> Option<Function> {
 }
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let node = &cx.graph[id];
+    if node.is::<Cast>() && node.ty().elem.dtype() == DType::Bool && cx.graph.ty(node.operand(0)?).elem == ElemType::F32
+    {
+        return Some(Planned::from_fn("is not zero", node.present_operands(), |io| {
+            let values = cast_slice::<u8, f32>(io.inputs[0]);
+            io.outputs[0].iter_mut().zip(values).for_each(|(out, &x)| *out = u8::from(x != 0.0));
+        }));
+    }
     let function = function(cx, id)?;
     cx.planned(id, cx.graph[id].present_operands(), move |sizes| bind(sizes, id, function))
 }

@@ -77,7 +77,9 @@ fn an_error_in_a_body_names_its_node() {
 fn whole_numbers_are_reduced_along_any_axes() {
     for (elem, kind) in [("i64", "sum"), ("i32", "mean"), ("i64", "prod"), ("bool", "max"), ("i64", "min")] {
         for axes in ["[0]", "[2]", "[0, 2]", "[0, 1, 2]"] {
-            let source = format!("qir 1\n%x = input : {elem}[3,4,2]\n%y = reduce(%x) {{kind={kind}, axes={axes}}}\noutput y = %y");
+            let source = format!(
+                "qir 1\n%x = input : {elem}[3,4,2]\n%y = reduce(%x) {{kind={kind}, axes={axes}}}\noutput y = %y"
+            );
             crate::harness::check(&source.parse().unwrap());
         }
     }
@@ -88,4 +90,11 @@ fn a_scatter_of_nothing_is_a_copy() {
     let source = "qir 1\n%x = input : f32[5]\n%places = input : i64[0,1]\n%updates = input : f32[0]
         %y = scatter(%x, %places, %updates)\noutput y = %y";
     assert_eq!(crate::harness::check(&source.parse().unwrap()), ["copy"]);
+}
+
+#[test]
+fn a_float_is_true_unless_it_is_zero() {
+    let graph = "qir 1\n%x = input : f32[4]\n%y = cast(%x) : bool[4]\noutput y = %y".parse().unwrap();
+    let x = Tensor::vector(vec![0.0f32, -0.0, 0.25, f32::NAN]);
+    assert_eq!(check_on(&graph, &[x], Tolerance::Exact), ["is not zero"]);
 }

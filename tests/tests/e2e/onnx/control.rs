@@ -33,10 +33,8 @@ fn outputs(file: &File, inputs: &[Tensor]) -> Vec<Tensor> {
 
 #[test]
 fn a_branch_inside_a_branch_reads_the_names_around_both() {
-    let inner = [
-        body("then_branch", "", nodes(&["t = Mul x doubled"]), "t"),
-        body("else_branch", "", File::default(), "x"),
-    ];
+    let inner =
+        [body("then_branch", "", nodes(&["t = Mul x doubled"]), "t"), body("else_branch", "", File::default(), "x")];
     let outer = [
         body("then_branch", "", nodes(&["doubled = Add x x"]).node("t = If d", &inner), "t"),
         body("else_branch", "", File::default().weight("t", floats(&[1], &[7.0])), "t"),
@@ -68,7 +66,8 @@ fn a_squeeze_of_a_free_axis_is_taken_and_checked() {
 fn a_given_shape_need_only_suit_the_branch_that_runs() {
     let branches =
         [body("then_branch", "", nodes(&["t = Reshape x two"]), "t"), body("else_branch", "", File::default(), "x")];
-    let scratch = File::of("n").input("c", DType::Bool, "").weight("two", list(&[2])).node("y = If c", &branches).saved();
+    let scratch =
+        File::of("n").input("c", DType::Bool, "").weight("two", list(&[2])).node("y = If c", &branches).saved();
     for (name, c) in [("else.npz", false), ("then.npz", true)] {
         scratch.save_arrays(name, [("x", counting(&[3])), ("c", truth(c))]);
     }
@@ -150,7 +149,8 @@ fn operators_that_pick_by_value_survive_a_written_file() {
 fn a_detector_keeps_its_suppression_and_its_regions_in_a_written_file() {
     let file = File::of("1 2 4 4").output("picks").weight("most", list(&[9])).weight("overlap", floats(&[1], &[0.5]));
     let file = file.weight("boxes", floats(&[1, 3, 4], &[1.0, 1.0, 3.0, 3.0, 1.0, 1.0, 3.0, 3.5, 0.5, 0.5, 1.5, 1.5]));
-    let file = file.input("scores", DType::F32, "1 1 3").node("picks = NonMaxSuppression boxes scores most overlap", &[]);
+    let file =
+        file.input("scores", DType::F32, "1 1 3").node("picks = NonMaxSuppression boxes scores most overlap", &[]);
     let file = file.weight("first", Tensor::scalar(0i64)).weight("third", Tensor::scalar(2i64));
     let file = file.node("images = Gather picks first", &[int("axis", 1)]);
     let file = file.node("rows = Gather picks third", &[int("axis", 1)]).node("all = Gather boxes first", &[]);
@@ -169,7 +169,8 @@ fn random_nodes_differ_from_each_other_and_from_step_to_step_but_not_from_run_to
     assert_ne!(found[0], found[1]);
 
     let step = File::default().node("noise = RandomNormal", &[ints("shape", &[4])]);
-    let file = File::of("").weight("n", Tensor::scalar(2i64)).node("y = Loop n _", &[body("body", "i c", step, "c noise")]);
+    let file =
+        File::of("").weight("n", Tensor::scalar(2i64)).node("y = Loop n _", &[body("body", "i c", step, "c noise")]);
     let steps = outputs(&file, &[counting(&[])]).remove(0).to_f64();
     assert_ne!(steps[..4], steps[4..]);
 }

@@ -169,7 +169,9 @@ fn a_detector_ends_by_its_best_class_or_by_each() {
     let detections = |by_each_class: bool| {
         let mut options = flexbuffers::Builder::default();
         let mut map = options.start_map();
-        [("max_detections", 4), ("max_classes_per_detection", 1), ("num_classes", 2)].iter().for_each(|&(key, value)| map.push(key, value));
+        [("max_detections", 4), ("max_classes_per_detection", 1), ("num_classes", 2)]
+            .iter()
+            .for_each(|&(key, value)| map.push(key, value));
         ["y_scale", "x_scale", "h_scale", "w_scale"].iter().for_each(|key| map.push(key, 2.0f32));
         map.push("nms_score_threshold", 0.25f32);
         map.push("nms_iou_threshold", 0.5f32);
@@ -178,7 +180,8 @@ fn a_detector_ends_by_its_best_class_or_by_each() {
 
         let mut file = File::default();
         let anchors = Tensor::from_vec(&[3, 4], [0.5f32, 0.5, 1.0, 1.0].repeat(3));
-        let operands = [file.input("boxes", F32, &[1, 3, 4]), file.input("scores", F32, &[1, 3, 3]), file.constant(anchors)];
+        let operands =
+            [file.input("boxes", F32, &[1, 3, 4]), file.input("scores", F32, &[1, 3, 3]), file.constant(anchors)];
         let results = ["corners", "classes", "best", "count"].map(|name| file.output(name, F32));
         file.custom_with("TFLite_Detection_PostProcess", &operands, &results, options.view().into());
         // The first two boxes are one, and the third lies two to the right.

@@ -80,8 +80,15 @@ pub struct File {
 impl File {
     /// A size of −1 is free, and stored as 1.
     pub fn tensor(&mut self, name: &str, dtype: DType, shape: &[i32]) -> i32 {
-        let codes =
-            [(DType::F32, 0), (DType::I32, 2), (DType::U8, 3), (DType::I64, 4), (DType::Bool, 6), (DType::I16, 7), (DType::I8, 9)];
+        let codes = [
+            (DType::F32, 0),
+            (DType::I32, 2),
+            (DType::U8, 3),
+            (DType::I64, 4),
+            (DType::Bool, 6),
+            (DType::I16, 7),
+            (DType::I8, 9),
+        ];
         let code = codes.iter().find(|entry| entry.0 == dtype).unwrap().1;
         let stored = shape.iter().map(|size| size.abs()).collect();
         self.tensors.push(vec![(0, Ints(stored)), (1, Byte(code)), (3, Text(name.into())), (7, Ints(shape.into()))]);
