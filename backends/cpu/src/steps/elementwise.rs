@@ -164,6 +164,7 @@ fn on_floats(cx: &Context<'_>, id: NodeId) -> Option<Formula> {
 fn unary(op: &Unary) -> Function {
     match op.kind {
         UnaryKind::Abs => Function::Abs,
+        UnaryKind::Cos => Function::Cos,
         UnaryKind::Elu => Function::Elu { alpha: op.alpha, beta: op.beta },
         UnaryKind::Erf => Function::Erf,
         UnaryKind::Exp => Function::Exp,
@@ -180,6 +181,7 @@ fn unary(op: &Unary) -> Function {
         UnaryKind::Rsqrt => Function::Rsqrt,
         UnaryKind::Sigmoid => Function::Sigmoid,
         UnaryKind::Silu => Function::Silu,
+        UnaryKind::Sin => Function::Sin,
         UnaryKind::Sqrt => Function::Sqrt,
         UnaryKind::Square => Function::Square,
         UnaryKind::Tanh => Function::Tanh,

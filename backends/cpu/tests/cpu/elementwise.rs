@@ -68,6 +68,15 @@ fn functions_of_floats_are_close_at_every_size() {
 }
 
 #[test]
+fn waves_are_close_at_large_angles() {
+    let angles = (-300..300).map(|step| step as f32 * 51.7).chain([f32::NAN, f32::INFINITY, 3e9, -1e30]);
+    let x = [Tensor::vector(angles.collect())];
+    for kind in [UnaryKind::Sin, UnaryKind::Cos] {
+        check_on(&single(Unary::new(kind), &[(F32, x[0].shape())], F32), &x, Tolerance::Relative(2e-6));
+    }
+}
+
+#[test]
 fn functions_of_codes_are_tables() {
     let mut rng = Rng::with_seed(4);
     for kind in [UnaryKind::Sigmoid, UnaryKind::Gelu, UnaryKind::Log].repeat(4) {

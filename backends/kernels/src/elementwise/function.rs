@@ -33,6 +33,8 @@ pub enum Function {
         beta: f32,
     },
     Log,
+    Sin,
+    Cos,
     Square,
     Floor,
     Round,
@@ -84,7 +86,7 @@ impl Function {
     pub(super) fn cost(&self) -> usize {
         use Function::*;
         match self {
-            Exp | Sigmoid | Tanh | Erf | Gelu | GeluTanh | Silu | Elu { .. } | Log => 5,
+            Exp | Sigmoid | Tanh | Erf | Gelu | GeluTanh | Silu | Elu { .. } | Log | Sin | Cos => 5,
             Scalar(_) | Pow => 80,
             _ => self.operands(),
         }
@@ -131,6 +133,14 @@ impl Function {
                 map!(|x| beta * simd.select(simd.less(zero, x), x, alpha * math::exp_m1(simd, x)))
             }
             Self::Log => map!(|x| math::log(simd, x)),
+            Self::Sin => {
+                map!(|x| math::wave(simd, x, 0.0));
+                mend_far_angles(x, out, f32::sin);
+            }
+            Self::Cos => {
+                map!(|x| math::wave(simd, x, 0.5));
+                mend_far_angles(x, out, f32::cos);
+            }
             Self::Square => map!(|x| x * x),
             Self::Floor => map!(|x| x.floor()),
             Self::Round => map!(|x| x.round_ties_even()),
@@ -163,5 +173,15 @@ impl Function {
                 map!(|x, y, z, w| simd.select(simd.less_equal(z, y), simd.select(simd.less_equal(y, w), x, zero), zero))
             }
         }
+    }
+}
+
+/// Computes again, with `exact`, the results for angles that are too large for [`math::wave`].
+#[inline(always)]
+fn mend_far_angles(angles: &[f32], out: &mut [f32], exact: fn(f32) -> f32) {
+    let is_far = |angle: f32| angle.abs() > math::WAVE_LIMIT;
+    // Without an early exit, the search runs on vectors.
+    if angles[..out.len()].iter().fold(false, |any, &angle| any | is_far(angle)) {
+        out.iter_mut().zip(angles).filter(|(_, angle)| is_far(**angle)).for_each(|(out, &angle)| *out = exact(angle));
     }
 }

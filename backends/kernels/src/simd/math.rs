@@ -3,7 +3,7 @@
 //! They are good to a few parts in ten million, but their last bits depend on the instruction set: integer operators
 //! must not use them.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_PI, FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use super::{Floats, ROUNDER, Simd};
 
@@ -60,6 +60,25 @@ pub(crate) fn log<S: Simd>(simd: S, x: S::F) -> S::F {
     let positive = simd.select(simd.less(x, simd.splat(f32::INFINITY)), finite, x);
     let special = simd.select(simd.equal(x, zero), simd.splat(f32::NEG_INFINITY), simd.splat(f32::NAN));
     simd.select(simd.less(zero, x), positive, special)
+}
+
+/// Beyond this size, [`wave`] loses digits.
+pub(crate) const WAVE_LIMIT: f32 = 12_000.0;
+
+/// `sin(x + turn * π)`, where `turn` is 0 or ½, for `x` within [`WAVE_LIMIT`].
+#[inline(always)]
+pub(crate) fn wave<S: Simd>(simd: S, x: S::F, turn: f32) -> S::F {
+    // π in four parts, the first three short enough that their products with `turns` are exact.
+    const PARTS: [f32; 4] = [201.0 / 64.0, 507.0 / 524_288.0, 337.0 / 536_870_912.0, 1.215_420_1e-10];
+    let shifted = x.mul_add(simd.splat(FRAC_1_PI), simd.splat(turn)) + simd.splat(ROUNDER);
+    let turns = shifted - simd.splat(ROUNDER) - simd.splat(turn);
+    let mut rest = x;
+    for part in PARTS {
+        rest = turns.mul_add(simd.splat(-part), rest);
+    }
+    let series = polynomial(simd, rest * rest, [2.608_316e-6, -1.981_069e-4, 8.333_079e-3, -0.166_666_6, 1.0]);
+    // An odd number of half turns changes the sign.
+    simd.times_sign(rest * series, simd.float_of_bits(simd.shl_ints(simd.bits_of(shifted), 31)))
 }
 
 #[inline(always)]
