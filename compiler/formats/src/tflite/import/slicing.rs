@@ -68,8 +68,7 @@ pub(super) fn strided_slice(site: &mut Site<'_, '_>) -> Result<()> {
 
     // For each axis of the result, the operand's axis that it comes from, unless it is new.
     let (mut cuts, mut sources, mut next) = (Cuts::default(), Vec::new(), 0);
-    for position in 0..count {
-        let step = steps[position];
+    for (position, &step) in steps.iter().enumerate() {
         let (first, last) = if step > 0 { (0, OPEN_END) } else { (-1, -OPEN_END) };
         let mut start = site.entry_of(1, position)?;
         let mut end = site.entry_of(2, position)?;
