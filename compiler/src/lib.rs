@@ -28,8 +28,10 @@ mod text;
 mod train;
 
 pub use compiler::Compiler;
-pub use data::{Dataset, Fit, ImageOptions, Layout, NpzWriter, Preset, Samples, read_inputs, read_npz, write_npz};
-pub use eval::{Accuracy, EvalOptions, Evaluation, Measured, Quality, Thresholds};
+pub use data::{
+    Dataset, Fit, ImageOptions, Layout, NpzWriter, Preset, Samples, Tokenizer, read_inputs, read_npz, write_npz,
+};
+pub use eval::{Accuracy, EvalOptions, Evaluation, Measured, Predictions, Quality, Thresholds};
 pub use machine::Machine;
 pub use model::{Model, Port, PortSummary, Summary};
 pub use progress::{Observer, Progress};
@@ -43,5 +45,5 @@ pub use qcc_ir::{Graph, Tensor};
 pub use qcc_passes as passes;
 pub use quantize::{Check, Job, Mode, Profile, QuantizeOptions, Quantized, Repair, Stage, read_recipe, write_recipe};
 pub use report::Report;
-pub use session::{Latency, Runner, Session, SessionOptions, Step};
+pub use session::{GenerateOptions, Generation, Latency, Runner, Session, SessionOptions, Step, Stream};
 pub use train::{Epoch, FakeQuantSite, Loss, Optimizer, Ranges, Schedule, TrainOptions, Trained};

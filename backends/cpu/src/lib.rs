@@ -7,6 +7,7 @@
 mod context;
 mod executor;
 mod plan;
+mod prepare;
 mod remarks;
 mod sizes;
 mod step;
@@ -17,7 +18,6 @@ use std::sync::Arc;
 
 use qcc_backend::{Backend, CompileOptions, Error, Program};
 use qcc_ir::Graph;
-use qcc_ir::ops::ConvTranspose;
 use qcc_ir::settings::{GroupLimit, Rules};
 pub use qcc_kernels::{InstructionSet, Isa, IsaError};
 
@@ -47,18 +47,8 @@ impl Backend for Cpu {
         "cpu"
     }
 
-    /// An integer transposed convolution runs as a plain one, whose channels are then spread over the pixels.
-    fn prepare(&self, mut graph: Graph) -> Result<Graph, Error> {
-        for id in graph.live_order() {
-            let is_integer = graph[id].operand(0).is_some_and(|x| graph.ty(x).elem.is_quantized());
-            if (graph[id].is::<ConvTranspose>() && is_integer || graph[id].op().is_deferred())
-                && let Some(values) = graph[id].shared_op().expand(&mut graph, id)?
-            {
-                graph.results(id).into_iter().zip(values).try_for_each(|(old, new)| graph.replace(old, new))?;
-            }
-        }
-        graph.remove_dead();
-        Ok(graph)
+    fn prepare(&self, graph: Graph) -> Result<Graph, Error> {
+        Ok(prepare::prepare(graph)?)
     }
 
     // AVX2's limit is preferred on every host, so that a model does not depend on where it was quantized.

@@ -13,7 +13,7 @@ mod softmax;
 mod tile;
 mod weight_only;
 
-pub use attention::{Attention, AttentionShape, Mask, MaskValues};
+pub use attention::{Attention, AttentionShape, KeyLayout, Mask, MaskValues, Visible};
 pub use block_product::{Addends, BlockWeights, PlainBlocks};
 pub use integer_attention::{Exponential, IntegerAttention};
 pub use integer_norm::IntegerNorm;

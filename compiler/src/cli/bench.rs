@@ -6,8 +6,9 @@ use std::time::Duration;
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use super::flags::{BackendFlags, ModelFlags, parse_seconds};
+use super::flags::{BackendFlags, ModelFlags, StateFlags, parse_seconds};
 use super::print;
+use crate::data::state_of;
 use crate::text::{Columns, shortened, significant};
 use crate::{Compiler, Latency, Machine, Step, read_inputs};
 use qcc_ir::diagnostic::{Result, listed, quoted};
@@ -32,6 +33,8 @@ pub(super) struct Bench {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    state: StateFlags,
+    #[command(flatten)]
     backend: BackendFlags,
 }
 
@@ -52,13 +55,14 @@ struct Timings {
 impl Bench {
     pub fn run(self, compiler: Compiler) -> Result<()> {
         let (compiler, options) = self.backend.apply(compiler)?;
-        let session = compiler.session(&self.model.load(&compiler)?, &options)?;
+        let session = compiler.session(&self.state.on_model(self.model.load(&compiler)?)?, &options)?;
         let inputs = match &self.input {
             Some(path) => read_inputs(path, session.inputs())?,
             None => session.example_inputs()?,
         };
         let is_guessed = |dim: &qcc_ir::Dim| self.input.is_none() && dim.fixed().is_none();
-        for input in session.inputs().iter().filter(|input| input.ty.shape.iter().skip(1).any(is_guessed)) {
+        let given = session.inputs().iter().filter(|input| state_of(input).is_none());
+        for input in given.filter(|input| input.ty.shape.iter().skip(1).any(is_guessed)) {
             let (name, shape) = (quoted(&input.name), input.ty.shape_text());
             compiler.progress().warn(format!(
                 "input {name} is {shape}, and its free sizes are taken as 1; give `--shape` or `--input`"

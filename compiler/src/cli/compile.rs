@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::flags::{BackendFlags, ModelFlags};
+use super::flags::{BackendFlags, ModelFlags, StateFlags};
 use super::print;
 use crate::Compiler;
 use crate::text::byte_size;
@@ -22,6 +22,8 @@ pub(super) struct Compile {
     #[arg(long, value_name = "DIR", requires = "backend")]
     emit: Option<PathBuf>,
     #[command(flatten)]
+    state: StateFlags,
+    #[command(flatten)]
     backend: BackendFlags,
 }
 
@@ -36,7 +38,7 @@ impl Compile {
             }
             check_writable(path)?;
         }
-        let session = compiler.session(&self.model.load(&compiler)?, &options)?;
+        let session = compiler.session(&self.state.on_model(self.model.load(&compiler)?)?, &options)?;
         let written = match self.output {
             Some(path) => session.save(&path).map(|()| vec![path])?,
             None => session.emit(self.emit.unwrap_or_default())?,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::flags::{BackendFlags, DataFlags, ModelFlags, parse_seconds};
+use super::flags::{BackendFlags, DataFlags, ModelFlags, StateFlags, parse_seconds};
 use super::print;
 use crate::{Compiler, Dataset, EvalOptions, Model};
 use qcc_ir::diagnostic::Result;
@@ -50,6 +50,8 @@ pub(super) struct TestFlags {
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes, help_heading = "Thresholds")]
     max_bytes: Option<u64>,
     #[command(flatten)]
+    state: StateFlags,
+    #[command(flatten)]
     backend: BackendFlags,
     #[command(flatten)]
     reading: DataFlags,
@@ -66,7 +68,8 @@ impl TestFlags {
             EvalOptions::default().session(session).timing(self.seconds).label_offset(self.label_offset.into());
         let options =
             options.max_drop(self.max_drop).min_sqnr(self.min_sqnr).max_ms(self.max_ms).max_bytes(self.max_bytes);
-        let (model, data) = (self.model.load(&compiler)?, self.reading.open(&self.data)?);
+        let (model, data) =
+            (self.state.on_model(self.model.load(&compiler)?)?, self.state.on_data(self.reading.open(&self.data)?));
         let against = against.map(|path| compiler.load(path, &self.model.options.options())).transpose()?;
         Ok((compiler, model, data, against.into_iter().fold(options, EvalOptions::against)))
     }

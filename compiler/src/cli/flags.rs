@@ -9,7 +9,7 @@ use qcc_cpu::Isa;
 use qcc_ir::{Dim, Rounding, Tensor};
 
 use super::quantize::one_of;
-use crate::{Compiler, Dataset, Fit, ImageOptions, Layout, LoadOptions, Model, Preset, SessionOptions};
+use crate::{Compiler, Dataset, Fit, ImageOptions, Layout, LoadOptions, Model, Preset, SessionOptions, Tokenizer};
 use qcc_formats::files::read_text;
 use qcc_ir::diagnostic::{Error, Result};
 
@@ -67,6 +67,25 @@ impl LoadFlags {
     }
 }
 
+/// The outputs that return as inputs.
+#[derive(Args)]
+pub(super) struct StateFlags {
+    /// Feed an output back as an input, from zeros [default: the pairs that the file names]
+    #[arg(long, value_name = "OUT=IN", value_parser = parse_state, help_heading = "Running")]
+    state: Vec<(String, String)>,
+}
+
+impl StateFlags {
+    pub fn on_model(&self, model: Model) -> Result<Model> {
+        if self.state.is_empty() { Ok(model) } else { model.with_state(self.state.clone()) }
+    }
+
+    /// State that is asked for is carried, even if the data has arrays for it.
+    pub fn on_data(&self, data: Dataset) -> Dataset {
+        data.carrying_state(!self.state.is_empty())
+    }
+}
+
 /// What runs the model.
 #[derive(Args)]
 pub(super) struct BackendFlags {
@@ -109,6 +128,9 @@ pub(super) struct DataFlags {
     /// Use at most N samples, spread evenly over the data
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), help_heading = "Data")]
     limit: Option<u32>,
+    /// Read the data as a file of plain text, with this tokenizer.json
+    #[arg(long, value_name = "FILE", help_heading = "Data")]
+    tokenizer: Option<PathBuf>,
     /// Prepare images as a family of models expects; the flags below override it
     #[arg(long, ignore_case = true, help_heading = "Folders of images")]
     preset: Option<Preset>,
@@ -143,7 +165,10 @@ pub(super) struct DataFlags {
 
 impl DataFlags {
     pub fn open(&self, path: &Path) -> Result<Dataset> {
-        let dataset = Dataset::open_with(path, &self.image_options()?)?;
+        let dataset = match &self.tokenizer {
+            Some(tokenizer) => Dataset::open_text(path, &Tokenizer::open(tokenizer)?)?,
+            None => Dataset::open_with(path, &self.image_options()?)?,
+        };
         Ok(dataset.limit(self.limit.map_or(usize::MAX, |limit| limit as usize)))
     }
 
@@ -201,6 +226,12 @@ fn parse_shape(text: &str) -> Result<(String, Vec<Dim>), String> {
     };
     let sizes = sizes.trim_matches(['[', ']', '(', ')', ' ']).split_terminator(['x', 'X', '×', ',']);
     Ok((name.into(), sizes.map(dim).collect::<Result<_, _>>()?))
+}
+
+pub(super) fn parse_state(text: &str) -> Result<(String, String), String> {
+    text.split_once('=')
+        .map(|(output, input)| (output.into(), input.into()))
+        .ok_or("write it like state_out=state_in".into())
 }
 
 fn parse_value(text: &str) -> Result<(String, Tensor), String> {

@@ -12,6 +12,7 @@ mod compile;
 mod demo;
 mod eval;
 mod flags;
+mod generate;
 mod inspect;
 mod operators;
 mod opt;
@@ -67,6 +68,8 @@ enum Command {
     Compile(compile::Compile),
     /// Run a model on one input or a data set
     Run(run::Run),
+    /// Continue a text with a language model
+    Generate(generate::Generate),
     /// Measure a model's latency
     Bench(bench::Bench),
     /// Measure quality, latency, memory and size, beside the float model
@@ -115,6 +118,7 @@ impl Command {
             Self::Train(command) => command.run(compiler),
             Self::Compile(command) => command.run(compiler),
             Self::Run(command) => command.run(compiler),
+            Self::Generate(command) => command.run(compiler),
             Self::Bench(command) => command.run(compiler),
             Self::Eval(command) => command.run(compiler),
             Self::Report(command) => command.run(compiler),

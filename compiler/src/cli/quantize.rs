@@ -82,18 +82,12 @@ pub(super) struct SampleFlags {
     #[arg(long, value_name = "DATA")]
     calib: Option<PathBuf>,
     /// Feed this output back as this input, sample after sample, and give both one grid
-    #[arg(long, value_name = "OUT=IN", value_parser = parse_state)]
+    #[arg(long, value_name = "OUT=IN", value_parser = super::flags::parse_state)]
     state: Vec<(String, String)>,
     #[command(flatten)]
     backend: BackendFlags,
     #[command(flatten)]
     reading: DataFlags,
-}
-
-fn parse_state(text: &str) -> Result<(String, String), String> {
-    text.split_once('=')
-        .map(|(output, input)| (output.into(), input.into()))
-        .ok_or("write it like state_out=state_in".into())
 }
 
 impl SampleFlags {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::flags::{BackendFlags, DataFlags, ModelFlags};
+use super::flags::{BackendFlags, DataFlags, ModelFlags, StateFlags};
 use crate::data::{ResultWriter, take_rows};
 use crate::{Compiler, NpzWriter, Samples, Session, read_inputs};
 use qcc_ir::diagnostic::Result;
@@ -26,6 +26,8 @@ pub(super) struct Run {
     #[arg(long)]
     dump_all: bool,
     #[command(flatten)]
+    state: StateFlags,
+    #[command(flatten)]
     backend: BackendFlags,
     #[command(flatten)]
     reading: DataFlags,
@@ -35,13 +37,13 @@ impl Run {
     pub fn run(self, compiler: Compiler) -> Result<()> {
         let (compiler, options) = self.backend.apply(compiler)?;
         let open = || {
-            let model = self.model.load(&compiler)?;
+            let model = self.state.on_model(self.model.load(&compiler)?)?;
             compiler.session(&if self.dump_all { model.with_all_outputs() } else { model }, &options)
         };
         if let Some(data) = &self.data {
             let mut writer = ResultWriter::create(&self.output, data, compiler.progress())?;
             let session = open()?;
-            let samples = self.reading.open(data)?.samples(session.inputs())?.allow_non_finite();
+            let samples = self.state.on_data(self.reading.open(data)?).samples(session.inputs())?.allow_non_finite();
             samples.warnings().iter().for_each(|warning| compiler.progress().warn(warning));
             run_all(&session, &samples, &mut writer)?;
             return writer.finish();

@@ -8,6 +8,7 @@ use qcc_ir::{ElemType, Tensor};
 use super::convert::{convert, first_non_finite};
 use super::folder::{Entry, Folder};
 use super::images::Preparer;
+use super::implied::{Given, has_cache, state_of};
 use super::layout::SavedLayout;
 use super::table::{Division, GROUPS, LABELS, Table};
 use super::{Dataset, Source, convert_inputs};
@@ -22,6 +23,11 @@ const OPEN_FILES: usize = 32;
 /// Where the model fixes a batch above 1, a sample holds that many rows, and the last is filled up with repeats.
 pub struct Samples {
     inputs: Vec<Port>,
+    given: Given,
+    /// Each input that is carried from sample to sample, by its position, and the output that returns as it.
+    carried: Vec<(usize, String)>,
+    /// Whether each sample is a text that the model continues.
+    is_continued_text: bool,
     saved: SavedLayout,
     reader: Reader,
     folder: Option<Arc<Folder>>,
@@ -60,6 +66,8 @@ impl Samples {
         let mut warnings = folder.as_ref().map_or(Vec::new(), |folder| folder.warnings.clone());
         let mut has_labels = entries.iter().any(|entry| entry.label.is_some());
         let mut has_groups = entries.iter().any(|entry| entry.group.is_some());
+        let (all_inputs, given) = (inputs, given_by(dataset, inputs)?);
+        let inputs = &given.among(all_inputs)[..];
         let (mut parts, mut available, mut saved) = (Vec::new(), 0, SavedLayout::like(inputs));
         let mut add = |table: Arc<Table>, keep: bool| {
             if let Some(other) = parts.is_empty().then(|| SavedLayout::other(&table, inputs, &dataset.turns)).flatten()
@@ -84,6 +92,9 @@ impl Samples {
             source => {
                 match source {
                     Source::Tables(tables) => tables.iter().try_for_each(|table| add(table.clone(), true))?,
+                    Source::Text(text) => {
+                        text.tables(all_inputs)?.into_iter().try_for_each(|table| add(table.into(), true))?
+                    }
                     Source::Folder(..) => {
                         entries.iter().try_for_each(|entry| add(Table::open(&entry.path)?.into(), false))?
                     }
@@ -97,10 +108,19 @@ impl Samples {
             return Err(match &dataset.source {
                 Source::Tables(tables) => tables.iter().fold(error, |error, table| table.blame(error)),
                 Source::Folder(folder, _) => error.in_file(&folder.root),
+                Source::Text(_) => error,
             });
         }
+        let states = all_inputs.iter().enumerate().filter_map(|(input, port)| Some((input, state_of(port)?)));
+        let carried = states.filter(|(input, state)| state.is_declared && !given.contains(*input));
         Ok(Self {
-            inputs: inputs.into(),
+            inputs: all_inputs.into(),
+            carried: carried.map(|(input, state)| (input, state.output.clone())).collect(),
+            given,
+            is_continued_text: match &dataset.source {
+                Source::Text(text) => text.is_continued_by(all_inputs)?,
+                _ => has_cache(all_inputs),
+            },
             saved,
             reader,
             folder,
@@ -152,14 +172,35 @@ impl Samples {
         &self.warnings
     }
 
-    /// A tensor for each input, in its type.
+    /// The inputs whose state is carried from sample to sample, by position, and the output that returns as each.
+    pub(crate) fn carried(&self) -> &[(usize, String)] {
+        &self.carried
+    }
+
+    pub(crate) fn is_continued_text(&self) -> bool {
+        self.is_continued_text
+    }
+
+    /// Whether the sample goes on from the one before. A new group starts afresh, and so does a new file, unless every
+    /// file is one sample.
+    pub(crate) fn follows_on(&self, index: usize) -> Result<bool> {
+        let starts_a_file = match &self.reader {
+            Reader::Arrays { parts, .. } if parts.len() < self.available => {
+                parts.binary_search_by_key(&index, |part| part.first_sample).is_ok()
+            }
+            _ => false,
+        };
+        Ok(index > 0 && !starts_a_file && self.groups(index)? == self.groups(index - 1)?)
+    }
+
+    /// A tensor for each input, in its type. State that the data lacks is as before a first run.
     pub fn get(&self, index: usize) -> Result<Vec<Tensor>> {
         self.convert(index, &self.as_stored(index)?)
     }
 
     /// The sample before its conversion to the inputs' types.
     pub(crate) fn as_stored(&self, index: usize) -> Result<Vec<Tensor>> {
-        let mut tensors = match self.place(index)? {
+        let given = match self.place(index)? {
             Place::Arrays { table, division, sample, .. } => {
                 self.saved.for_inputs(&table.read_sample(division, sample).map_err(|error| table.blame(error))?)?
             }
@@ -167,6 +208,7 @@ impl Samples {
                 vec![preparer.read(&entries.iter().map(|entry| &*entry.path).collect::<Vec<_>>())?]
             }
         };
+        let mut tensors = self.given.completed(&self.inputs, given).map_err(|error| self.blame(index, error))?;
         for (tensor, input) in tensors.iter().zip(&self.inputs).filter(|_| self.finite_only) {
             let is_faulty = |value: &f64| value.is_nan() || *value == f64::INFINITY;
             let fault =
@@ -186,7 +228,11 @@ impl Samples {
 
     /// A sample's tensors in the layout that they were saved in.
     pub(crate) fn in_saved_layout(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.saved.as_saved(inputs)
+        if self.saved.ports.len() == inputs.len() {
+            return self.saved.as_saved(inputs);
+        }
+        let is_fed = |input: &usize| self.carried.iter().all(|(carried, _)| carried != input);
+        Ok((0..inputs.len()).filter(is_fed).map(|input| inputs[input].clone()).collect())
     }
 
     pub(crate) fn convert(&self, index: usize, stored: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -250,6 +296,9 @@ impl Samples {
     }
 
     fn spread(&self, index: usize) -> usize {
+        if !self.carried.is_empty() {
+            return index;
+        }
         (index as u128 * self.available as u128 / self.len as u128) as usize
     }
 
@@ -294,4 +343,19 @@ impl Samples {
         open.push_front((number, table.clone()));
         Ok(table)
     }
+}
+
+/// Goes by the first file.
+fn given_by(dataset: &Dataset, inputs: &[Port]) -> Result<Given> {
+    let first = match &dataset.source {
+        _ if inputs.iter().all(|input| input.role.is_none()) => None,
+        Source::Tables(tables) => tables.first().cloned(),
+        Source::Folder(folder, _) if !folder.holds_images => {
+            folder.entries.first().map(|entry| Table::open(&entry.path).map(Arc::new)).transpose()?
+        }
+        _ => None,
+    };
+    let is_carried = |input: &Port| dataset.carries_state && state_of(input).is_some_and(|state| state.is_declared);
+    let has = |input: &Port| first.as_ref().is_some_and(|table| table.has_input(input)) && !is_carried(input);
+    Ok(Given::new(inputs, matches!(dataset.source, Source::Text(_)), has))
 }

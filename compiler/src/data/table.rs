@@ -215,6 +215,10 @@ impl Table {
         self.columns.iter().find(|column| column.name().eq_ignore_ascii_case(name))
     }
 
+    pub fn has_input(&self, input: &Port) -> bool {
+        self.columns.iter().any(|column| column.name() == input.name)
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.extra(name).is_some()
     }

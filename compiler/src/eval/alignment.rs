@@ -2,12 +2,16 @@
 
 use qcc_ir::{Graph, Value};
 
-use crate::model::{Turn, turn_between, with_turned_edges};
+use crate::model::{Turn, state, turn_between, with_turned_edges};
 use crate::{Dataset, Model};
 use qcc_ir::diagnostic::Result;
 
-/// `other` with its images in `model`'s layout, and `data` as both then take it, in whichever layout it was saved.
+/// `other` with its images in `model`'s layout and with `model`'s state, and `data` as both then take it, in whichever
+/// layout it was saved.
 pub(crate) fn aligned(model: &Model, other: &Model, data: &Dataset) -> Result<(Model, Dataset)> {
+    let mut state = state::declared(model.graph());
+    state.retain(|(output, input)| state::positions(other.graph(), output, input).is_ok());
+    let other = &other.with_state(state)?;
     let (mut data, graph) = (data.shared_with(other), other.graph());
     let [inputs, outputs] = [true, false].map(|is_input| {
         let (own, others) = (edges(model.graph(), is_input), edges(graph, is_input));

@@ -72,6 +72,13 @@ impl Evaluation {
             accuracy("RMS error", &|accuracy| accuracy.rmse.map(significant), None);
             row("agreement", None, output.agreement.map(percent), None);
         }
+        if let Some(predictions) = &self.predictions {
+            let note = format!("over {} tokens", predictions.tokens);
+            let [other, own] =
+                [predictions.against_perplexity, Some(predictions.perplexity)].map(|x| x.map(significant));
+            row("perplexity", other, own, Some(note));
+            row("divergence", None, predictions.divergence.map(significant), Some("of the next token, in nats".into()));
+        }
         let lowest = (self.outputs.len() > 1).then(|| "the lowest of the outputs".into());
         row("SQNR", None, self.noisiest_output().map(|(_, db)| decibels(db)), lowest);
         if let Some((output, db)) = self.least_close_output() {

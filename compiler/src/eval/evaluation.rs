@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::interval::paired_interval;
 use super::tally::Tally;
-use super::{LEAST_MATCHED, Thresholds};
+use super::{LEAST_MATCHED, Predictions, Thresholds};
 use crate::text::significant;
 use crate::{Latency, Machine, Summary};
 use qcc_ir::diagnostic::{Error, ErrorKind, Result, quoted};
@@ -33,6 +33,8 @@ pub struct Evaluation {
     pub classes: Vec<Quality>,
     /// The quality by group, likewise.
     pub groups: Vec<Quality>,
+    /// Perplexity and divergence, if the model continues text.
+    pub predictions: Option<Predictions>,
     /// For each quantized input, the percentage of values outside its range.
     pub clipped: BTreeMap<String, f64>,
     /// The most memory that the whole process has held, where the system tells.

@@ -6,6 +6,7 @@ mod closeness;
 mod display;
 mod evaluation;
 mod interval;
+mod language;
 mod options;
 mod scorer;
 mod scoring;
@@ -16,6 +17,7 @@ pub(crate) use alignment::aligned;
 pub(crate) use closeness::{BROKEN_DB, CLOSE_DB, LEAST_MATCHED};
 pub(crate) use display::decibels;
 pub use evaluation::{Accuracy, Evaluation, Measured, Quality};
+pub use language::Predictions;
 pub use options::{EvalOptions, Thresholds};
 pub(crate) use scorer::{Entries, OutputScore, Sample, Scorer, Scores};
 use scoring::{Contender, Scoring, Totals};
@@ -73,6 +75,7 @@ impl Compiler {
                 .iter()
                 .map(|range| (inputs[range.input].name.clone(), range.clipped_percent()))
                 .collect(),
+            predictions: totals.language.predictions(),
             peak_memory_bytes: peak_memory_bytes(),
             warnings: Vec::new(),
             thresholds: options.thresholds.clone(),
@@ -196,7 +199,7 @@ fn warnings(evaluation: &Evaluation, totals: &Totals, samples: &Samples, label_o
             "the model is slower than the one it is compared with ({ratio:.2}x the speed); `qcc bench --profile` shows where the time goes"
         ));
     }
-    if totals.scores.labelled().is_none() {
+    if totals.scores.labelled().is_none() && evaluation.predictions.is_none() {
         match (samples.has_labels(), &evaluation.against) {
             (true, _) => warnings.push("the labels fit the shape of no output, so they were not used".into()),
             (false, None) => warnings.push("quality was not measured: give labels, or a model to compare with".into()),

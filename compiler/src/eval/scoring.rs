@@ -5,8 +5,10 @@ use std::collections::HashSet;
 use qcc_ir::Tensor;
 
 use super::clipping::{InputRange, Seen};
+use super::language;
 use super::scorer::{Sample, ScoredSample, Scorer, Scores};
 use crate::data::{SampleHash, convert, recorded_calibration_samples, take_rows};
+use crate::model::{InputRole, logits_output};
 use crate::parallel::in_order;
 use crate::{Model, Port, Progress, Runner, Samples, Session};
 use qcc_ir::diagnostic::{Error, Result, listed};
@@ -31,6 +33,7 @@ pub(super) struct Totals {
     pub scores: Scores,
     pub ranges: Vec<InputRange>,
     pub has_calibration_samples: bool,
+    pub language: language::Sums,
 }
 
 struct Scored {
@@ -38,6 +41,7 @@ struct Scored {
     rows: usize,
     seen: Vec<Seen>,
     was_calibrated_on: bool,
+    language: language::Sums,
 }
 
 /// What every sample needs, worked out once.
@@ -51,6 +55,8 @@ struct Plan {
     ranges: Vec<InputRange>,
     calibration: HashSet<SampleHash>,
     scorer: Scorer,
+    /// The output that predicts the next token, if the samples are texts to continue.
+    logits: Option<usize>,
 }
 
 impl Scoring<'_> {
@@ -64,14 +70,16 @@ impl Scoring<'_> {
             ranges: InputRange::of_inputs(model.graph()),
             calibration: recorded_calibration_samples(model.graph()).into_iter().collect(),
             scorer: Scorer::new(model.graph(), self.label_offset),
+            logits: logits_output(model.graph()).filter(|_| self.own.samples.is_continued_text()),
         };
         let mut totals = Totals {
             rows: 0,
             scores: plan.scorer.empty_scores(),
             ranges: InputRange::of_inputs(model.graph()),
             has_calibration_samples: false,
+            language: language::Sums::default(),
         };
-        let runners = self.own.session.sample_runners(count).into_iter();
+        let runners = self.own.session.runners_for(&self.own.samples).into_iter();
         let mut workers: Vec<_> =
             runners.map(|own| (own, self.against.map(|against| against.session.sample_runner()))).collect();
         let task = progress.task("evaluating", count);
@@ -92,11 +100,11 @@ impl Scoring<'_> {
             Some(given) => {
                 real_values(given.as_stored(index)?, &plan.outputs).map_err(|error| given.blame(index, error))?
             }
-            None => own.run(&inputs)?,
+            None => own.run_sample(samples, index, &inputs)?,
         };
         let reference = match against.zip(self.against) {
-            Some((runner, _)) if plan.shares_inputs => runner.run(&real)?,
-            Some((runner, against)) => runner.run(&against.samples.get(index)?)?,
+            Some((runner, against)) if plan.shares_inputs => runner.run_sample(&against.samples, index, &real)?,
+            Some((runner, against)) => runner.run_sample(&against.samples, index, &against.samples.get(index)?)?,
             None => Vec::new(),
         };
         let (rows, batch) = samples.rows(index)?;
@@ -107,6 +115,7 @@ impl Scoring<'_> {
         Ok(Scored {
             sample: plan.scorer.score(sample).map_err(|error| samples.blame(index, error))?,
             rows,
+            language: plan.predictions(&inputs, &outputs, &reference).unwrap_or_default(),
             seen: plan.ranges.iter().map(|range| range.measure(&real[range.input])).collect(),
             was_calibrated_on: plan.was_calibrated_on(&samples.in_saved_layout(&real)?, batch)?,
         })
@@ -114,6 +123,20 @@ impl Scoring<'_> {
 }
 
 impl Plan {
+    fn predictions(&self, inputs: &[Tensor], outputs: &[Tensor], reference: &[Tensor]) -> Option<language::Sums> {
+        let logits = self.logits?;
+        let input = |has_role: fn(&InputRole) -> bool| {
+            Some(&inputs[self.inputs.iter().position(|port| port.role.as_ref().is_some_and(has_role))?])
+        };
+        let tokens = input(|role| matches!(role, InputRole::Tokens { .. }))?;
+        Some(language::Sums::of(
+            tokens,
+            input(|role| *role == InputRole::Mask),
+            &outputs[logits],
+            reference.get(logits),
+        ))
+    }
+
     /// Calibration takes a fixed batch whole or row by row, so both are looked for.
     fn was_calibrated_on(&self, inputs: &[Tensor], batch: usize) -> Result<bool> {
         if self.calibration.is_empty() {
@@ -160,6 +183,7 @@ fn counterparts(model: &Model, against: &Model) -> Result<Vec<usize>> {
 impl Totals {
     fn add(&mut self, scored: Scored) -> Result<()> {
         self.rows += scored.rows;
+        self.language.add(scored.language);
         self.has_calibration_samples |= scored.was_calibrated_on;
         self.ranges.iter_mut().zip(scored.seen).for_each(|(range, seen)| range.add(seen));
         self.scores.add(scored.sample)

@@ -4,8 +4,10 @@ mod batch_axis;
 mod edge_layout;
 mod float_ops;
 mod masks;
+mod roles;
 mod shared_sizes;
 mod slow_nodes;
+pub(crate) mod state;
 mod summary;
 
 use std::collections::HashMap;
@@ -14,8 +16,10 @@ use std::path::{Path, PathBuf};
 pub(crate) use edge_layout::{Turn, turn_between, with_turned_edges};
 pub(crate) use float_ops::float_nodes;
 use qcc_ir::{Graph, Registry, TensorType};
+pub(crate) use roles::{InputRole, StateRole, logits_output};
 pub(crate) use shared_sizes::SharedSizes;
 pub(crate) use slow_nodes::with_free_sizes;
+pub(crate) use state::{Cache, StatePair, state_pairs};
 pub(crate) use summary::weight_kind;
 pub use summary::{PortSummary, Summary};
 
@@ -34,6 +38,7 @@ pub struct Port {
     pub(crate) is_mask: bool,
     /// Whether axis 0 runs along one sample, so that an array of this shape is never cut into several.
     pub(crate) is_whole: bool,
+    pub(crate) role: Option<InputRole>,
 }
 
 /// A network at any stage: float, simulated, integer or a mixture. Cloning shares the weights.
@@ -98,13 +103,14 @@ impl Model {
 
     /// The inputs, in order.
     pub fn inputs(&self) -> Vec<Port> {
-        let port = |&value| Port {
+        let port = |(&value, role)| Port {
+            role,
             name: self.graph.value_name(value).into(),
             ty: self.graph.ty(value).clone(),
             is_mask: masks::is_mask(&self.graph, value),
             is_whole: batch_axis::starts_with_a_sequence(&self.graph, value),
         };
-        self.graph.inputs().iter().map(port).collect()
+        self.graph.inputs().iter().zip(roles::input_roles(&self.graph)).map(port).collect()
     }
 
     /// The outputs, in order.
@@ -114,6 +120,7 @@ impl Model {
             ty: self.graph.ty(output.value).clone(),
             is_mask: false,
             is_whole: false,
+            role: None,
         };
         self.graph.outputs().iter().map(port).collect()
     }

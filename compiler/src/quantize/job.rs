@@ -14,6 +14,7 @@ use super::provenance::Provenance;
 use super::sampler::Calibration;
 use super::stages::{self, Builtin};
 use super::{Mode, QuantizeOptions, Quantized, Repair, bodies, profile, target};
+use crate::model::{SharedSizes, state};
 use crate::{Compiler, Model};
 
 /// What a job is run for.
@@ -92,6 +93,8 @@ impl<'a> Job<'a> {
         // A job runs many variants of one model, which mostly draw the same warnings.
         let compiler = &compiler.clone().with_progress(compiler.progress().without_repeats());
         let origin = model.with_graph(Graph::new());
+        let model = with_sizes_as_sampled(model.with_state(options.states.clone())?, options)?;
+        let options = &QuantizeOptions { states: state::declared(model.graph()), ..options.clone() };
         let threads = rayon::ThreadPoolBuilder::new().num_threads(options.session.thread_count()).build();
         let threads = threads.map_err(|error| Error::new(ErrorKind::Run, error))?;
         let outcome = threads.install(|| {
@@ -238,4 +241,20 @@ impl<'a> Job<'a> {
         self.remarks.extend(context.take_remarks());
         Ok(true)
     }
+}
+
+/// Gives axes that share a name their own, where the samples show that they differ. Bad samples are refused later.
+fn with_sizes_as_sampled(model: Model, options: &QuantizeOptions) -> Result<Model> {
+    let shared = SharedSizes::of(model.graph());
+    let data = options.data.as_ref().filter(|_| !shared.is_empty());
+    let Some(samples) = data.and_then(|data| data.samples(&model.inputs()).ok()) else { return Ok(model) };
+    let mut broken = std::collections::HashSet::new();
+    for inputs in (0..samples.len()).filter_map(|index| samples.as_stored(index).ok()) {
+        broken.extend(shared.all_broken_by(&inputs));
+    }
+    if broken.is_empty() {
+        return Ok(model);
+    }
+    let parted = SharedSizes::parted(model.graph(), |name| broken.contains(name));
+    Ok(model.with_graph(parted.map_err(|error| model.blame(error))?))
 }

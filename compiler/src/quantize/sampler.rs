@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use qcc_ir::diagnostic::{Error, Result, listed, quoted};
+use qcc_ir::diagnostic::{Error, Result};
 use qcc_ir::{Binding, Dim, Graph, Tensor};
 use qcc_passes::PassError;
 use qcc_passes::quantize::{Digest, Sampler};
@@ -288,27 +288,12 @@ fn peak(inputs: &[Tensor]) -> f32 {
 }
 
 fn state(model: &Model, output: &str, input: &str) -> Result<State> {
-    let find = |ports: Vec<Port>, name: &str, kind: &str| match ports.iter().position(|port| port.name == name) {
-        Some(position) => Ok((position, ports[position].ty.clone())),
-        None => Err(Error::options(format!("the model has no {kind} {}", quoted(name))).with_help(format!(
-            "write --state OUTPUT=INPUT; its {kind}s are {}",
-            listed(ports.iter().map(|port| &port.name))
-        ))),
-    };
-    let (output_at, leaving) = find(model.outputs(), output, "output")?;
-    let (input_at, returning) = find(model.inputs(), input, "input")?;
-    if !leaving.is_compatible(&returning) {
-        return Err(Error::options(format!(
-            "output {} is {}, so it cannot return as input {}, which is {}",
-            quoted(output),
-            leaving.summary(),
-            quoted(input),
-            returning.summary()
-        )));
-    }
+    let [output_at, input_at] = crate::model::state::positions(model.graph(), output, input)?;
+    let graph = model.graph();
+    let (leaving, returning) = (graph.ty(graph.outputs()[output_at].value), graph.ty(graph.inputs()[input_at]));
     let shape: Vec<_> =
         returning.shape.iter().zip(&leaving.shape).map(|(a, b)| a.fixed().or(b.fixed()).unwrap_or(1)).collect();
-    let value = Tensor::zeros(returning.elem, &shape).map_err(|cause| cause.at(input))?;
+    let value = Tensor::zeros(returning.elem.clone(), &shape).map_err(|cause| cause.at(input))?;
     Ok(State { output: output_at, input: input_at, value })
 }
 

@@ -129,10 +129,11 @@ impl Survey<'_> {
     ) -> Result<()> {
         let count = self.own.samples.len();
         let task = self.compiler.progress().task(task, count);
-        let runners = self.own.session.sample_runners(count).into_iter();
+        let runners = self.own.session.runners_for(&self.own.samples).into_iter();
         let mut workers: Vec<_> = runners.map(|own| (own, self.float.session.sample_runner())).collect();
         let work = |(own, float): &mut (Runner, Runner), index| {
-            let (own, float) = (own.run(&self.own.samples.get(index)?)?, float.run(&self.float.samples.get(index)?)?);
+            let own = own.run_sample(&self.own.samples, index, &self.own.samples.get(index)?)?;
+            let float = float.run_sample(&self.float.samples, index, &self.float.samples.get(index)?)?;
             let digest = |(layer, &(id, exact)): (usize, &(NodeId, Option<Exact>))| {
                 let exact = match exact.unwrap_or(Exact::Own(id.value())) {
                     Exact::Float(value) => &float[self.float.places[&value]],

@@ -16,7 +16,7 @@ use qcc_ir::diagnostic::{Error, Result, quoted};
 /// An input with more elements than this is data, even if a shape depends on it.
 const MAX_DECIDING_ELEMENTS: usize = 64;
 
-pub(super) struct Compiled {
+pub(crate) struct Compiled {
     pub program: Arc<dyn Program>,
     pub threads: usize,
     inputs: Vec<(TensorType, Binding)>,
@@ -74,6 +74,11 @@ impl Compiled {
     }
 
     pub fn takes(&self, inputs: &[Tensor]) -> bool {
+        self.inputs.len() == inputs.len() && self.takes_last(inputs) && self.shared.broken_by(inputs).is_none()
+    }
+
+    /// Whether `inputs` fit the last inputs, which are those after any state.
+    pub fn takes_last(&self, inputs: &[Tensor]) -> bool {
         let fits = |((ty, binding), given): (&(TensorType, Binding), &Tensor)| match binding {
             Binding::Value(value) => value == given,
             _ => {
@@ -83,9 +88,7 @@ impl Compiled {
                     && sizes.all(|(dim, &size)| dim.fixed().is_none_or(|own| own == size))
             }
         };
-        self.inputs.len() == inputs.len()
-            && self.inputs.iter().zip(inputs).all(fits)
-            && self.shared.broken_by(inputs).is_none()
+        self.inputs.iter().rev().zip(inputs.iter().rev()).all(fits)
     }
 
     /// The first input whose value this program was made for.

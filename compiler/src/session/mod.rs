@@ -3,23 +3,27 @@
 mod compile;
 mod fallback;
 mod files;
+mod generate;
 mod runner;
 mod stepper;
+mod stream;
 mod timing;
 
 use std::borrow::Cow;
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use compile::Compiled;
 pub(crate) use compile::clean_up;
 use fallback::WithFallback;
+pub use generate::{GenerateOptions, Generation};
 use qcc_backend::Backend;
 use qcc_cpu::Isa;
 use qcc_ir::{Graph, Tensor};
 use runner::Active;
 pub use runner::Runner;
 pub(crate) use stepper::Stepper;
+pub use stream::Stream;
 pub(crate) use timing::time_in_turns;
 pub use timing::{Latency, Step};
 
@@ -81,6 +85,8 @@ pub struct Session {
     /// The most recently used first.
     programs: Mutex<VecDeque<Arc<Compiled>>>,
     idle: Mutex<Vec<Active>>,
+    /// The model as streams run it, by the one output that they give, if they give only one.
+    streamed: Mutex<HashMap<Option<usize>, Arc<stream::Streamed>>>,
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -109,6 +115,23 @@ impl Session {
             progress: compiler.progress().without_repeats(),
             programs: Mutex::default(),
             idle: Mutex::default(),
+            streamed: Mutex::default(),
+        })
+    }
+
+    /// A session like this one, for another form of its model. The two share packed weights.
+    fn sibling(&self, graph: Graph) -> Result<Self> {
+        let model = self.model.with_graph(clean_up(graph, &self.backend.rules())?);
+        Ok(Self {
+            source: None,
+            inputs: model.inputs(),
+            model,
+            backend: self.backend.clone(),
+            progress: self.progress.clone(),
+            programs: Mutex::default(),
+            idle: Mutex::default(),
+            streamed: Mutex::default(),
+            ..*self
         })
     }
 
@@ -150,7 +173,14 @@ impl Session {
         (0..self.threads.min(count).max(1)).map(|_| self.sample_runner()).collect()
     }
 
+    /// Runners for all of `samples`. Where one sample needs the state that the last left, there is only one.
+    pub(crate) fn runners_for(&self, samples: &Samples) -> Vec<Runner<'_>> {
+        self.sample_runners(if samples.carried().is_empty() { samples.len() } else { 1 })
+    }
+
     /// Runs every sample, with threads across samples, and gives `consume` each one's index and outputs, in order.
+    ///
+    /// Declared [state](Model::with_state) that the data has no arrays for is carried from sample to sample.
     pub fn run_all(
         &self,
         samples: &Samples,
@@ -171,22 +201,25 @@ impl Session {
         let task = self.progress.task(task, samples.len());
         let work = |runner: &mut Runner, index| {
             let inputs = samples.get(index)?;
-            let outputs = runner.run(&inputs).map_err(|error| samples.blame(index, error))?;
+            let outputs = runner.run_sample(samples, index, &inputs).map_err(|error| samples.blame(index, error))?;
             map(index, inputs, outputs)
         };
         let consume = |index, result| consume(index, result).and_then(|()| task.advance());
-        in_order(&mut self.sample_runners(samples.len()), samples.len(), work, consume)
+        in_order(&mut self.runners_for(samples), samples.len(), work, consume)
     }
 
     /// Seeded inputs to time the model with. A free dimension is taken as 1.
     pub fn example_inputs(&self) -> Result<Vec<Tensor>> {
-        let example = |Port { ty, .. }: &Port| {
+        let example = |port @ Port { ty, .. }: &Port| {
+            if crate::data::has_cache(&self.inputs) && crate::data::is_implied(port, true) {
+                return crate::data::Extent { batch: 1, past: 0, new: 1 }.make(port);
+            }
             let shape: Vec<_> = ty.shape.iter().map(|dim| dim.fixed().unwrap_or(1)).collect();
             // A random mask could hide most of the work.
-            match ty.elem.is_float() || ty.elem.is_quantized() {
-                true => Tensor::seeded(ty.elem.clone(), &shape, 0),
-                false => Tensor::from_i64(ty.elem.clone(), &[], &[1])?.broadcast_to(&shape),
-            }
+            Ok(match ty.elem.is_float() || ty.elem.is_quantized() {
+                true => Tensor::seeded(ty.elem.clone(), &shape, 0)?,
+                false => Tensor::from_i64(ty.elem.clone(), &[], &[1])?.broadcast_to(&shape)?,
+            })
         };
         self.inputs.iter().map(|input| example(input).map_err(|error| self.model.blame(error))).collect()
     }

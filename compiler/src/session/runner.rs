@@ -7,6 +7,7 @@ use qcc_ir::Tensor;
 
 use super::Session;
 use super::compile::Compiled;
+use crate::Samples;
 use qcc_ir::diagnostic::Result;
 
 /// Runs a [`Session`]'s model, one inference at a time. All the runners of a session share its weights.
@@ -14,6 +15,8 @@ pub struct Runner<'a> {
     session: &'a Session,
     threads: usize,
     active: Option<Active>,
+    /// The state that the last sample of a data set left.
+    carried: Vec<Tensor>,
 }
 
 /// The program that ran last.
@@ -25,7 +28,7 @@ pub(super) struct Active {
 
 impl<'a> Runner<'a> {
     pub(super) fn new(session: &'a Session, threads: usize, active: Option<Active>) -> Self {
-        Self { session, threads, active }
+        Self { session, threads, active, carried: Vec::new() }
     }
 
     pub(super) fn into_active(self) -> Option<Active> {
@@ -35,6 +38,24 @@ impl<'a> Runner<'a> {
     /// The outputs for one tensor an input. Tensors of another type are converted, if no value is lost.
     pub fn run(&mut self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         self.execute(inputs, |executor, inputs| executor.run(inputs))
+    }
+
+    /// Like [`run`](Self::run), with the state that `samples` carry. Those must be run in order.
+    pub(crate) fn run_sample(&mut self, samples: &Samples, index: usize, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        if samples.carried().is_empty() {
+            return self.run(inputs);
+        }
+        let mut inputs = inputs.to_vec();
+        if samples.follows_on(index)? {
+            for ((input, _), state) in samples.carried().iter().zip(&self.carried) {
+                inputs[*input] = state.clone();
+            }
+        }
+        let outputs = self.run(&inputs)?;
+        let named = self.session.model.graph().outputs();
+        let position = |(_, name): &(usize, String)| named.iter().position(|output| output.name == *name);
+        self.carried = samples.carried().iter().filter_map(position).map(|output| outputs[output].clone()).collect();
+        Ok(outputs)
     }
 
     pub(super) fn profile(&mut self, inputs: &[Tensor]) -> Result<Vec<StepProfile>> {

@@ -110,13 +110,15 @@ impl Trainer<'_> {
     /// Runs steps until the next checkpoint is due or fake-quant starts. Meanwhile, the back end holds the state.
     fn stretch(&mut self, order: &[usize], task: &Task<'_>) -> Result<()> {
         let (step, start) = (self.compile()?, Instant::now());
-        let mut stepper = Stepper::new(&step.session, std::mem::take(&mut self.progress.state));
+        let mut stepper = Stepper::new(std::mem::take(&mut self.progress.state));
         let mut going_on = Ok(());
         for indices in order.chunks_exact(self.batches.size).skip(self.progress.step % self.batches.count()) {
-            let loss = match stepper.step(&self.inputs(&step, indices)?) {
+            let loss = match stepper.step(&step.session, &self.inputs(&step, indices)?) {
                 Ok(outputs) => outputs[0].to_f64()[0],
                 // A node may be the first to notice that a variable has broken.
-                Err(error) => return stepper.into_state().map_or(Ok(()), |state| self.check(&state)).and(Err(error)),
+                Err(error) => {
+                    return stepper.state(&step.session).map_or(Ok(()), |state| self.check(&state)).and(Err(error));
+                }
             };
             self.progress.step += 1;
             if !loss.is_finite() {
@@ -128,7 +130,7 @@ impl Trainer<'_> {
                 break;
             }
         }
-        self.progress.state = stepper.into_state()?;
+        self.progress.state = stepper.state(&step.session)?;
         self.check(&self.progress.state)?;
         self.options.checkpoint.iter().try_for_each(|path| self.progress.save(path, &self.identity))?;
         going_on

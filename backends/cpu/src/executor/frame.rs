@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use qcc_backend::{Error, StepProfile};
+use qcc_ir::ops::Concat;
 use qcc_ir::{OpError, Tensor};
 use smallvec::SmallVec;
 
 use super::bind::{Running, bind, infer, measure};
-use super::memory::{Buffer, Memory};
+use super::memory::{Buffer, Kept, Memory};
 use crate::context::Context;
-use crate::plan::{Action, Plan, Stage};
+use crate::plan::{Action, Place, Plan, Stage};
 use crate::step::{Io, Resources, Step, TensorStep};
 
 /// A plan, with working memory and the steps for the sizes that ran last.
@@ -38,10 +39,54 @@ impl Frame {
         if inputs.len() != self.plan.inputs.len() || !self.plan.inputs.iter().zip(inputs).all(fits) {
             graph.check_inputs(inputs)?;
         }
-        for (&number, tensor) in self.plan.inputs.iter().zip(inputs) {
-            self.memory.set_shape(number, tensor.shape());
+        for (input, (&number, tensor)) in self.plan.inputs.iter().zip(inputs).enumerate() {
+            match &self.memory.kept[input] {
+                Some(kept) => self.memory.set_type(number, kept.entry.ty.clone()),
+                None => self.memory.set_shape(number, tensor.shape()),
+            }
         }
         Ok(())
+    }
+
+    /// Runs the plan, and leaves its outputs where they are. An input that is [kept](Self::keep) is not read.
+    pub fn compute(&mut self, inputs: &[Tensor], resources: &mut Resources) -> Result<(), Error> {
+        self.take_shapes(inputs)?;
+        self.run_actions(inputs, resources)
+    }
+
+    pub fn output_count(&self) -> usize {
+        self.plan.outputs.len()
+    }
+
+    /// A copy of an output of the run that had `inputs`.
+    pub fn output(&self, output: usize, inputs: &[Tensor]) -> Result<Tensor, Error> {
+        Ok(self.memory.tensor(&self.plan.outputs[output], inputs).map_err(|cause| cause.at("outputs"))?)
+    }
+
+    /// The buffer of `output`, if that is `input` and then more.
+    fn lengthening(&self, input: usize, output: usize) -> Option<usize> {
+        let Place::Buffer(buffer) = self.plan.outputs[output].place else { return None };
+        let graph = self.plan.analysis.context().graph;
+        let is_same_form = graph.producer::<Concat>(graph.outputs()[output].value).is_some();
+        (is_same_form && self.plan.lengthened.get(&buffer) == Some(&input)).then_some(buffer)
+    }
+
+    pub fn can_keep(&self, input: usize, output: usize) -> bool {
+        self.lengthening(input, output).is_some()
+    }
+
+    /// Makes `output`, as it now is, the `input` of later runs.
+    pub fn keep(&mut self, input: usize, output: usize) {
+        let entry = self.memory.entries[self.plan.outputs[output].number].clone();
+        self.memory.kept[input] = self.lengthening(input, output).map(|buffer| Kept { buffer, entry });
+    }
+
+    /// A copy of `input`, if it is kept.
+    pub fn kept(&self, input: usize) -> Option<Result<Tensor, Error>> {
+        let Kept { buffer, entry } = self.memory.kept[input].as_ref()?;
+        let bytes = self.memory.buffers[*buffer].bytes(entry.bytes);
+        let tensor = Tensor::from_bytes(entry.ty.elem.clone(), &entry.ty.fixed_shape()?, bytes);
+        Some(tensor.map_err(|cause| cause.at("state").into()))
     }
 
     fn run_actions(&mut self, inputs: &[Tensor], resources: &mut Resources) -> Result<(), Error> {
@@ -77,10 +122,8 @@ impl Frame {
 
 impl TensorStep for Frame {
     fn run(&mut self, inputs: &[Tensor], resources: &mut Resources) -> Result<Vec<Tensor>, Error> {
-        self.take_shapes(inputs)?;
-        self.run_actions(inputs, resources)?;
-        let outputs = self.plan.outputs.iter().map(|output| self.memory.tensor(output, inputs));
-        outputs.map(|output| Ok(output.map_err(|cause| cause.at("outputs"))?)).collect()
+        self.compute(inputs, resources)?;
+        (0..self.output_count()).map(|output| self.output(output, inputs)).collect()
     }
 }
 
@@ -101,7 +144,9 @@ impl Turn<'_> {
         if has_changed && stage.is_open {
             bind(&self.cx, stage, self.memory, running)?;
         }
-        if has_changed || !stage.is_steady {
+        if self.is_lengthened_in_place() {
+            self.append().map_err(|cause| self.blame(cause))?;
+        } else if has_changed || !stage.is_steady {
             match running {
                 Running::Step(bound) => self.run_step(&*bound.step).map_err(|cause| self.blame(cause))?,
                 Running::OnTensors { step, .. } => self.run_on_tensors(&mut **step)?,
@@ -126,6 +171,20 @@ impl Turn<'_> {
 
     fn blame(&self, cause: OpError) -> Error {
         cause.at(self.cx.graph[self.stage.planned.shown_as.unwrap_or(self.stage.node.id)].name()).into()
+    }
+
+    fn is_lengthened_in_place(&self) -> bool {
+        let kept = self.stage.lengthens.and_then(|input| self.memory.kept[input].as_ref());
+        kept.is_some_and(|kept| kept.buffer == self.stage.writes[0])
+    }
+
+    fn append(&mut self) -> Result<(), OpError> {
+        let (stage, buffer) = (self.stage, self.stage.writes[0]);
+        let mut cache = std::mem::take(&mut self.memory.buffers[buffer]);
+        let len = self.memory.entries[stage.reads[0].number].bytes;
+        let result = cache.append(len, self.memory.bytes(&stage.reads[1], self.inputs));
+        self.memory.buffers[buffer] = cache;
+        result
     }
 
     fn run_step(&mut self, step: &dyn Step) -> Result<(), OpError> {

@@ -26,6 +26,29 @@ impl Buffer {
         }
         Ok(self.scratch.slice(len))
     }
+
+    /// Puts `tail` after the first `len` bytes, which stay.
+    pub fn append(&mut self, len: usize, tail: &[u8]) -> Result<(), OpError> {
+        let total = len + tail.len();
+        if total > self.capacity {
+            let mut larger = Self::default();
+            larger.room(total.max(2 * self.capacity))?[..len].copy_from_slice(self.scratch.view(len));
+            *self = larger;
+        }
+        self.scratch.slice(total)[len..].copy_from_slice(tail);
+        Ok(())
+    }
+
+    pub fn bytes(&self, len: usize) -> &[u8] {
+        self.scratch.view(len)
+    }
+}
+
+/// An input that lies at the start of a buffer, where the last run left it.
+#[derive(Clone)]
+pub(super) struct Kept {
+    pub buffer: usize,
+    pub entry: Entry,
 }
 
 pub(super) struct Memory {
@@ -34,13 +57,21 @@ pub(super) struct Memory {
     changed: Vec<bool>,
     has_changes: bool,
     pub buffers: Vec<Buffer>,
+    /// For each input.
+    pub kept: Vec<Option<Kept>>,
 }
 
 impl Memory {
     /// Memory in which every value counts as changed.
     pub fn new(plan: &Plan) -> Self {
         let buffers = (0..plan.buffer_count).map(|_| Buffer::default()).collect();
-        Self { entries: plan.entries.clone(), changed: vec![true; plan.entries.len()], has_changes: true, buffers }
+        Self {
+            entries: plan.entries.clone(),
+            changed: vec![true; plan.entries.len()],
+            has_changes: true,
+            buffers,
+            kept: vec![None; plan.inputs.len()],
+        }
     }
 
     pub fn any_changed(&self, numbers: impl IntoIterator<Item = usize>) -> bool {
@@ -82,7 +113,7 @@ impl Memory {
 
     fn held<'a>(&'a self, place: &'a Place, inputs: &'a [Tensor]) -> Option<&'a Tensor> {
         match place {
-            Place::Input(index) => Some(&inputs[*index]),
+            Place::Input(index) => Some(&inputs[*index]).filter(|_| self.kept[*index].is_none()),
             Place::Constant(tensor) => Some(tensor),
             Place::Known(number) => self.entries[*number].known.as_ref(),
             Place::Buffer(_) => None,
@@ -90,9 +121,14 @@ impl Memory {
     }
 
     pub fn bytes<'a>(&'a self, value: &'a Placed, inputs: &'a [Tensor]) -> &'a [u8] {
-        match value.place {
-            Place::Buffer(buffer) => self.buffers[buffer].scratch.view(self.entries[value.number].bytes),
-            _ => self.held(&value.place, inputs).map_or(&[], Tensor::bytes),
+        let buffer = match value.place {
+            Place::Buffer(buffer) => Some(buffer),
+            Place::Input(index) => self.kept[index].as_ref().map(|kept| kept.buffer),
+            _ => None,
+        };
+        match buffer {
+            Some(buffer) => self.buffers[buffer].bytes(self.entries[value.number].bytes),
+            None => self.held(&value.place, inputs).map_or(&[], Tensor::bytes),
         }
     }
 

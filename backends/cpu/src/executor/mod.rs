@@ -3,11 +3,12 @@
 mod bind;
 mod frame;
 mod memory;
+mod stateful;
 
 use std::sync::Arc;
 
 pub(crate) use frame::Frame;
-use qcc_backend::{Error, Executor, Program, StepProfile};
+use qcc_backend::{Error, Executor, Program, StatefulExecutor, StepProfile};
 use qcc_ir::Tensor;
 use qcc_kernels::pool::{Pool, Scratch};
 
@@ -19,10 +20,19 @@ pub(crate) struct CpuProgram {
     pub threads: usize,
 }
 
+impl CpuProgram {
+    fn resources(&self) -> Resources {
+        Resources { workspace: Scratch::default(), pool: Pool::new(self.threads), profile: None }
+    }
+}
+
 impl Program for CpuProgram {
     fn executor(self: Arc<Self>) -> Result<Box<dyn Executor>, Error> {
-        let resources = Resources { workspace: Scratch::default(), pool: Pool::new(self.threads), profile: None };
-        Ok(Box::new(CpuExecutor { frame: Frame::new(self.plan.clone()), resources }))
+        Ok(Box::new(CpuExecutor { frame: Frame::new(self.plan.clone()), resources: self.resources() }))
+    }
+
+    fn stateful_executor(self: Arc<Self>, state: Vec<Tensor>) -> Result<Box<dyn StatefulExecutor>, Error> {
+        Ok(Box::new(stateful::WithState { frame: Frame::new(self.plan.clone()), resources: self.resources(), state }))
     }
 
     fn remarks(&self) -> Vec<String> {

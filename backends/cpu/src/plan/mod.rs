@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use buffers::Buffers;
 use qcc_backend::{Backend, Error};
+use qcc_ir::ops::Concat;
 use qcc_ir::{Graph, NodeId, Tensor, Value};
 use schedule::{Schedule, is_small, viewed};
 use smallvec::SmallVec;
@@ -54,6 +55,8 @@ pub(crate) struct Stage {
     pub is_open: bool,
     /// Whether it depends on sizes alone, as a table of positions does. It then runs only when they change.
     pub is_steady: bool,
+    /// The input that an output starts with, if the stage only adds to its end.
+    pub lengthens: Option<usize>,
 }
 
 pub(crate) enum Action {
@@ -77,6 +80,8 @@ pub(crate) struct Plan {
     pub inputs: Vec<usize>,
     pub outputs: Vec<Placed>,
     pub buffer_count: usize,
+    /// For each buffer that a stage lengthens an input into, that input.
+    pub lengthened: HashMap<usize, usize>,
 }
 
 impl Context<'_> {
@@ -97,7 +102,17 @@ impl Plan {
         let outputs = cx.graph.outputs().iter().map(|output| planner.placed(output.value)).collect::<Result<_, _>>()?;
         let inputs = cx.graph.inputs().iter().map(|&input| cx.number(input)).collect();
         let Planner { actions, stages, entries, buffers, .. } = planner;
-        Ok(Arc::new(Self { analysis, actions, stages, entries, inputs, outputs, buffer_count: buffers.count() }))
+        let lengthened = stages.iter().filter_map(|stage| Some((stage.writes[0], stage.lengthens?))).collect();
+        Ok(Arc::new(Self {
+            analysis,
+            actions,
+            stages,
+            entries,
+            inputs,
+            outputs,
+            buffer_count: buffers.count(),
+            lengthened,
+        }))
     }
 }
 
@@ -225,14 +240,22 @@ impl<'a> Planner<'a> {
         watched.dedup();
         let reads = planned.reads.iter().map(|&value| self.placed(value)).collect::<Result<_, _>>()?;
         let mut writes = SmallVec::new();
+        let appends = cx.graph[node.id].op_as() == Some(&Concat::new(0)) && planned.reads.len() == 2;
+        let appends = appends && cx.graph.is_output(node.id.value());
+        let is_first = |&input: &Value| appends && planned.reads[0] == input && self.owner(planned.reads[1]) != input;
+        let lengthens = cx.graph.inputs().iter().position(is_first);
         for result in cx.graph.results(node.id) {
-            let buffer = if is_steady { self.buffers.take_new() } else { self.buffers.take(cx.graph.ty(result)) };
+            let buffer = if is_steady || lengthens.is_some() {
+                self.buffers.take_new()
+            } else {
+                self.buffers.take(cx.graph.ty(result))
+            };
             self.places.insert(result, Place::Buffer(buffer));
             writes.push(buffer);
         }
         let is_open = covered.iter().any(|&id| cx.is_open(id));
         self.actions.push(Action::Run(self.stages.len()));
-        self.stages.push(Stage { node, planned, reads, writes, covered, watched, is_open, is_steady });
+        self.stages.push(Stage { node, planned, reads, writes, covered, watched, is_open, is_steady, lengthens });
         Ok(())
     }
 }

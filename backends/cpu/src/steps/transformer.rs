@@ -3,6 +3,7 @@
 mod attention;
 pub(super) mod blocks;
 pub(super) mod dynamic;
+mod rotary;
 mod rows;
 pub(super) mod weight_only;
 
@@ -12,6 +13,6 @@ use crate::context::Context;
 use crate::step::Planned;
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
-    let choosers = [attention::plan, rows::quantize, rows::norm, rows::softmax];
+    let choosers = [attention::plan, rotary::plan, rows::quantize, rows::norm, rows::softmax];
     choosers.into_iter().find_map(|choose| choose(cx, id))
 }

@@ -3,6 +3,7 @@
 mod attention;
 mod blocks;
 mod control;
+mod caches;
 mod elementwise;
 mod executor;
 mod fused;

@@ -1,5 +1,7 @@
 //! Masked attention in float, a tile of queries and keys at a time, so that the matrix of scores is never stored.
 
+mod few_queries;
+
 use std::ops::Range;
 
 use super::reduce::greatest;
@@ -56,6 +58,43 @@ pub struct Attention {
     pub shape: AttentionShape,
     /// What multiplies the scores.
     pub scale: f32,
+    /// Where the keys and the values are.
+    pub layout: KeyLayout,
+}
+
+/// How keys and values lie in memory. Each one's own numbers are side by side.
+#[derive(Clone, Copy, Debug)]
+pub struct KeyLayout {
+    /// How many heads in a row read one head of keys and values.
+    pub group: usize,
+    /// The keys' steps from one sequence, position and head to the next.
+    pub key: [usize; 3],
+    /// The values'.
+    pub value: [usize; 3],
+}
+
+impl KeyLayout {
+    /// Keys and values that are laid out as the queries are.
+    pub fn dense(shape: AttentionShape) -> Self {
+        let strides = |width: usize| [shape.keys * shape.heads * width, shape.heads * width, width];
+        Self { group: 1, key: strides(shape.depth), value: strides(shape.value_depth) }
+    }
+}
+
+/// Which keys each query sees.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Visible<'a> {
+    /// What is added to the scores.
+    pub mask: Option<Mask<'a>>,
+    /// For each query of each sequence, how many keys come before those that are shut out. If it is empty, none is.
+    pub ends: &'a [usize],
+}
+
+impl Visible<'_> {
+    #[inline(always)]
+    fn end(&self, shape: AttentionShape, sequence: usize, query: usize) -> usize {
+        self.ends.get(sequence * shape.queries + query).map_or(shape.keys, |&end| end.min(shape.keys))
+    }
 }
 
 impl AttentionShape {
@@ -122,9 +161,12 @@ fn add<T: Copy>(scores: &mut [f32], mask: &[T], value: impl Fn(T) -> f32) {
 
 impl Attention {
     /// The operands are the queries, the keys and the values.
-    pub fn run(&self, isa: Isa, operands: [&[f32]; 3], mask: Option<Mask<'_>>, out: &mut [f32], pool: &mut Pool) {
+    pub fn run(&self, isa: Isa, operands: [&[f32]; 3], visible: Visible<'_>, out: &mut [f32], pool: &mut Pool) {
+        if self.shape.queries <= few_queries::MAX_QUERIES {
+            return few_queries::run(self, isa, operands, visible, out, pool);
+        }
         self.shape.for_each_head(out, 1, pool, |sequence, head, tile, scratch| {
-            dispatch!(isa, attend(self, operands, mask, [sequence, head], tile, scratch));
+            dispatch!(isa, attend(self, operands, visible, [sequence, head], tile, scratch));
         });
     }
 }
@@ -134,24 +176,25 @@ fn attend<S: Simd>(
     simd: S,
     attention: &Attention,
     [query, key, value]: [&[f32]; 3],
-    mask: Option<Mask<'_>>,
+    visible: Visible<'_>,
     [sequence, head]: [usize; 2],
     mut out: Tile<'_, f32>,
     scratch: &mut Scratch,
 ) {
     let AttentionShape { keys, heads, depth, value_depth, .. } = attention.shape;
-    let [query_start, key_start, value_start] = attention.shape.starts(sequence, head);
+    let ([query_start, ..], layout) = (attention.shape.starts(sequence, head), attention.layout);
+    let [key_start, value_start] = [layout.key, layout.value].map(|by| sequence * by[0] + head / layout.group * by[2]);
     let (value_width, band, block) =
         (value_depth.next_multiple_of(PANEL), BAND.min(out.rows().len()), KEY_BLOCK.min(keys.next_multiple_of(PANEL)));
     let lens = [packed_len(depth, keys), packed_len(keys, value_depth), band * depth, band * block, band * value_width];
     let mut carver = scratch.carve(lens.map(Scratch::bytes_for::<f32>).iter().sum());
     let [packed_keys, packed_values, queries, scores, sums] = lens.map(|len| carver.take::<f32>(len));
 
-    pack_keys(&key[key_start..], heads * depth, [depth, keys], packed_keys);
+    pack_keys(&key[key_start..], layout.key[1], [depth, keys], packed_keys);
     for (first, packed) in (0..keys).step_by(KEY_BLOCK).zip(packed_values.chunks_mut(KEY_BLOCK * value_width)) {
         let len = KEY_BLOCK.min(keys - first);
         for position in 0..len {
-            let value = &value[value_start + (first + position) * heads * value_depth..][..value_depth];
+            let value = &value[value_start + (first + position) * layout.value[1]..][..value_depth];
             for column in (0..value_width).step_by(S::LANES) {
                 let at = (column / PANEL * len + position) * PANEL + column % PANEL;
                 simd.load_part(&value[column.min(value_depth)..]).store(&mut packed[at..]);
@@ -167,13 +210,17 @@ fn attend<S: Simd>(
         }
         // Each row's best score so far, and the total of its exponentials from there.
         let (mut best, mut totals) = ([f32::MIN; BAND], [0.0; BAND]);
-        for first in (0..keys).step_by(KEY_BLOCK) {
+        let band_end = (top..top + height).map(|row| visible.end(attention.shape, sequence, row)).fold(1, usize::max);
+        for first in (0..band_end).step_by(KEY_BLOCK) {
             let len = KEY_BLOCK.min(keys - first);
-            let product = Product::of_matrices([height, depth, len.next_multiple_of(PANEL)], depth, block);
+            let product =
+                Product::of_matrices([height, depth, len.min(band_end - first).next_multiple_of(PANEL)], depth, block);
             product.run_here(simd, [queries, &packed_keys[first * depth..]], scores, false);
             for (row, scores) in scores.chunks_exact_mut(block).take(height).enumerate() {
-                let scores = &mut scores[..len];
-                if let Some(mask) = &mask {
+                let seen = visible.end(attention.shape, sequence, top + row).saturating_sub(first).min(len);
+                let (scores, unseen) = scores[..len].split_at_mut(seen);
+                unseen.fill(0.0);
+                if let Some(mask) = &visible.mask {
                     mask.apply([sequence, head, top + row], first, scores);
                 }
                 let before = best[row];

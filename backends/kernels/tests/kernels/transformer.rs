@@ -101,8 +101,9 @@ fn attention_obeys_either_kind_of_mask_at_any_size() {
                 |d: usize| (0..keys).map(|k| shares[k] * f64::from(value[place(k) * value_depth + d])).sum::<f64>();
             want.extend((0..value_depth).map(mean));
         }
-        let (attention, mask) = (Attention { shape, scale: 0.3 }, Some(Mask { values, strides }));
-        check(&want, 1e-5, |isa, out, pool| attention.run(isa, [&query, &key, &value], mask, out, pool));
+        let attention = Attention { shape, scale: 0.3, layout: KeyLayout::dense(shape) };
+        let visible = Visible { mask: Some(Mask { values, strides }), ends: &[] };
+        check(&want, 1e-5, |isa, out, pool| attention.run(isa, [&query, &key, &value], visible, out, pool));
     }
 }
 

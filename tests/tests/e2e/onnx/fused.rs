@@ -132,3 +132,30 @@ fn a_dynamically_quantized_lstm_is_the_float_one_with_its_weights() {
         );
     }
 }
+
+#[test]
+fn a_model_builders_decoder_runs_through_a_stream() {
+    let file = File::default().input("ids", DType::I64, "batch steps").input("mask", DType::I64, "batch total");
+    let file = file.input("keys", DType::F32, "batch 1 past 4").input("values", DType::F32, "batch 1 past 4");
+    let file = file.output("y").output("k").output("v").weight("one", list(&[1])).weight("at", Tensor::scalar(1i64));
+    let file = file.weight("words", seeded(&[9, 16], 1)).weight("head", seeded(&[8, 9], 2));
+    let file = file.weight("cos", seeded(&[6, 2], 3)).weight("sin", seeded(&[6, 2], 4));
+    let to_i32 = [int("to", 6)];
+    let file = file.node("count = ReduceSum mask one", &[]).node("index = Sub count one", &[]);
+    let file = file.node("last = Cast index", &to_i32).node("shape = Shape mask", &[]);
+    let file = file.node("length = Gather shape at", &[]).node("total = Cast length", &to_i32);
+    let attributes = [int("num_heads", 2), int("kv_num_heads", 1), int("do_rotary", 1)];
+    let file = file.node("x = Gather words ids", &[]);
+    let file = file.node("a k v = com.microsoft.GroupQueryAttention x _ _ keys values last total cos sin", &attributes);
+    let model = file.node("y = MatMul a head", &[]).load();
+
+    let ids = |ids: &[i64]| Tensor::from_vec(&[1, ids.len()], ids.to_vec());
+    let empty = Tensor::zeros(DType::F32, &[1, 1, 0, 4]).unwrap();
+    let whole = interpret(model.graph(), &[ids(&[3, 1, 8, 5]), ids(&[1; 4]), empty.clone(), empty]).unwrap();
+    let mut stream = qcc::Session::new(&model).unwrap().stream().unwrap();
+    let parts = [&[3, 1][..], &[8], &[5]].map(|part| stream.run(&[ids(part)]).unwrap().remove(0));
+    assert_close(&Tensor::concat(&parts.each_ref(), 1).unwrap(), &whole[0]);
+    assert_close(&stream.state().unwrap()[0].1, &whole[1]);
+    let refusal = stream.run(&[ids(&[1, 2, 3])]).unwrap_err().to_string();
+    assert!(refusal.contains("the context would be 7 tokens long, and the most is 6"), "{refusal}");
+}

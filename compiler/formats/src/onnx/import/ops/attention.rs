@@ -118,21 +118,24 @@ fn rotary(n: &Node) -> Result {
 pub fn rotated(n: &Node, x: Value, angles: [Value; 2], turned: usize, is_interleaved: bool) -> Result {
     let width = n.fixed_size(x, 3)? as i64;
     let turned = turned as i64;
-    let half = |index: i64| {
-        let (start, end) =
-            if is_interleaved { (index, turned) } else { (index * turned / 2, (index + 1) * turned / 2) };
-        let mut slice = Slice::new(vec![3], vec![start], vec![end]);
-        slice.steps.extend(is_interleaved.then_some(2));
+    let every_other = |first: i64| {
+        let mut slice = Slice::new(vec![3], vec![first], vec![turned]);
+        slice.steps.push(2);
         n.op(slice, &[x])
     };
     let (cos, sin) = (n.unsqueeze(angles[0], &[1])?, n.unsqueeze(angles[1], &[1])?);
-    let (first, second) = (half(0)?, half(1)?);
-    let real = n.sub(n.mul(cos, first)?, n.mul(sin, second)?)?;
-    let imaginary = n.add(n.mul(sin, first)?, n.mul(cos, second)?)?;
-    let mut parts = match is_interleaved {
-        true => vec![n.merge(n.concat(&[n.unsqueeze(real, &[4])?, n.unsqueeze(imaginary, &[4])?], 4)?, 3..5)?],
-        false => vec![real, imaginary],
-    };
+    let mut parts = vec![if is_interleaved {
+        let (first, second) = (every_other(0)?, every_other(1)?);
+        let real = n.sub(n.mul(cos, first)?, n.mul(sin, second)?)?;
+        let imaginary = n.add(n.mul(sin, first)?, n.mul(cos, second)?)?;
+        n.merge(n.concat(&[n.unsqueeze(real, &[4])?, n.unsqueeze(imaginary, &[4])?], 4)?, 3..5)?
+    } else {
+        // As PyTorch's models spell it, which is what the CPU runs in one pass.
+        let whole = if turned < width { n.slice(x, 3, 0..turned)? } else { x };
+        let [first, second] = [0..turned / 2, turned / 2..turned].map(|half| n.slice(whole, 3, half));
+        let swapped = n.concat(&[n.unary(UnaryKind::Neg, second?)?, first?], 3)?;
+        n.add(n.mul(whole, n.concat(&[cos, cos], 3)?)?, n.mul(swapped, n.concat(&[sin, sin], 3)?)?)?
+    }];
     if turned < width {
         parts.push(n.slice(x, 3, turned..width)?);
     }
