@@ -88,6 +88,9 @@ pub(crate) struct OutputScore {
 
 impl Scorer {
     pub fn new(graph: &Graph, label_offset: i64) -> Self {
+        // What an output holds may be decided inside a branch.
+        let flat = graph.flattened();
+        let graph = flat.as_deref().unwrap_or(graph);
         let output = |output: &qcc_ir::Output| Output {
             name: output.name.clone(),
             may_hold_probabilities: may_hold_probabilities(graph, output.value),

@@ -13,6 +13,7 @@ mod repair;
 mod sampler;
 pub(crate) mod stages;
 mod target;
+mod work;
 
 pub use check::Check;
 use job::Goal;

@@ -1,17 +1,22 @@
 //! The modes, and which one a model gets.
 
 use qcc_ir::diagnostic::{Error, Result};
-use qcc_ir::ops::{Conv, ConvTranspose, MatMul, Recurrent};
+use qcc_ir::ops::{Conv, ConvTranspose, Recurrent};
 use qcc_ir::{Graph, NodeId};
 use qcc_passes::quantize::{Io, has_attention};
 
 use super::Repair;
 use super::job::{Goal, Job};
+use super::sampler::Calibration;
+use super::work::Work;
 
 /// Below this many multiply-adds in convolutions, converting to and from integers costs more than they save.
 const LEAST_CONVOLUTION_WORK: usize = 2_000_000;
 /// Convolutions are worth ranges of their own until the other layers have this many times their work.
 const OTHER_WORK: usize = 8;
+/// In a mobile network, at least one convolution in this many is wider than 1×1. In a transformer that spells its
+/// products as convolutions, hardly any is.
+const WIDE_AMONG_ALL: usize = 5;
 
 /// What is quantized, and when its ranges are taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,7 +59,7 @@ impl Plan {
     pub fn choose(job: &Job<'_>, graph: &Graph) -> Result<Self> {
         let mode = choose_mode(job, graph)?;
         let has_ranges = match &job.calibration {
-            Some(samples) if mode == Mode::Auto => rests_on_convolutions(&samples.with_first_shapes(graph)?),
+            Some(samples) if mode == Mode::Auto => rests_on_convolutions(graph, samples)?,
             _ => mode == Mode::Static,
         };
         let is_narrow = |id| job.config.settings(graph, id).weight_bits.is_some_and(|bits| bits < 8);
@@ -125,31 +130,24 @@ pub(crate) fn is_convolution(graph: &Graph, id: NodeId) -> bool {
     graph[id].is::<Conv>() || graph[id].is::<ConvTranspose>()
 }
 
-/// How many multiply-adds a convolution or a matrix product does, if its shapes are fixed.
-pub(super) fn multiply_adds(graph: &Graph, id: NodeId) -> Option<usize> {
-    let shape = |slot| graph.ty(graph[id].operand(slot)?).fixed_shape();
-    let depth = if graph[id].is::<MatMul>() {
-        *shape(0)?.last()?
-    } else if is_convolution(graph, id) {
-        shape(1)?[1..].iter().product()
-    } else {
-        return None;
-    };
-    Some(graph[id].ty().element_count()?.saturating_mul(depth))
-}
-
-/// Whether much of the work is in convolutions wider than 1×1, which only calibrated ranges make integer.
-fn rests_on_convolutions(graph: &Graph) -> bool {
-    let is_wide = |id: NodeId| {
-        let Some(weights) = graph[id].operand(1).filter(|_| is_convolution(graph, id)) else { return false };
+/// Whether much of the work is in convolutions wider than 1×1, which only calibrated ranges make integer, or most of it
+/// in a network of those and 1×1 ones, which would otherwise convert its values at every layer.
+fn rests_on_convolutions(graph: &Graph, samples: &Calibration<'_>) -> Result<bool> {
+    let is_wide = |id: &NodeId| {
+        let Some(weights) = graph[*id].operand(1) else { return false };
         let shape = &graph.ty(weights).shape;
         shape[1..shape.len() - 1].iter().any(|size| !size.is(1))
     };
-    let mut wide: usize = 0;
-    let mut other: usize = 0;
-    for id in graph.live_order() {
-        let total = if is_wide(id) { &mut wide } else { &mut other };
-        *total = total.saturating_add(multiply_adds(graph, id).unwrap_or(0));
+    let (convolutions, others): (Vec<_>, Vec<_>) =
+        graph.live_order().into_iter().partition(|&id| is_convolution(graph, id));
+    let (wide, pointwise): (Vec<_>, Vec<_>) = convolutions.iter().copied().partition(is_wide);
+    if wide.is_empty() {
+        return Ok(false);
     }
-    wide >= LEAST_CONVOLUTION_WORK.max(other / OTHER_WORK)
+    let work = Work::measure(graph, samples)?;
+    let [in_wide, in_pointwise, in_others] = [&wide, &pointwise, &others]
+        .map(|nodes| nodes.iter().map(|&id| work.multiply_adds(graph, id)).fold(0, usize::saturating_add));
+    let is_mobile = WIDE_AMONG_ALL * wide.len() >= convolutions.len() && in_pointwise >= in_others;
+    let gaining = if is_mobile { in_wide.saturating_add(in_pointwise) } else { in_wide };
+    Ok(gaining >= LEAST_CONVOLUTION_WORK.max(in_pointwise.saturating_add(in_others) / OTHER_WORK))
 }

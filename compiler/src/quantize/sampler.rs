@@ -6,7 +6,7 @@ use std::sync::Arc;
 use qcc_ir::diagnostic::{Error, Result};
 use qcc_ir::{Binding, Dim, Graph, Tensor};
 use qcc_passes::PassError;
-use qcc_passes::quantize::{Digest, Sampler};
+use qcc_passes::quantize::{Digest, STRAY_REACH, Sampler};
 
 use super::QuantizeOptions;
 use crate::data::{SampleHash, take_rows};
@@ -14,9 +14,7 @@ use crate::eval::Sample;
 use crate::parallel::in_order;
 use crate::{Compiler, Dataset, Model, Port, Progress, Runner, Samples, Session};
 
-/// A sample that reaches this many times as far as the usual one would speak for the whole check, so it is not in it.
-const OUTLIER_REACH: f32 = 8.0;
-/// If more than one sample in this many reach so far, they are part of the data.
+/// A stray sample would speak for the whole check, so it is not in it. More than one in this many are part of the data.
 const OUTLIER_RARITY: usize = 20;
 
 /// An output that returns as an input, by their positions, and its present value.
@@ -49,6 +47,7 @@ pub(super) struct Calibration<'a> {
     set_aside: Vec<SampleHash>,
     /// In the order of their inputs.
     states: Vec<State>,
+    gives_remarks: bool,
 }
 
 impl<'a> Calibration<'a> {
@@ -69,8 +68,16 @@ impl<'a> Calibration<'a> {
         samples.warnings().iter().for_each(|warning| compiler.progress().warn(warning));
         let (_, batch) = samples.rows(0)?;
         let order = Vec::new();
-        let mut calibration =
-            Self { compiler, options, samples: samples.into(), batch: 1, order, set_aside: Vec::new(), states };
+        let mut calibration = Self {
+            compiler,
+            options,
+            samples: samples.into(),
+            batch: 1,
+            order,
+            set_aside: Vec::new(),
+            states,
+            gives_remarks: false,
+        };
         // The rows of a model with state are streams side by side, which must stay in their places.
         if batch > 1
             && calibration.states.is_empty()
@@ -105,10 +112,10 @@ impl<'a> Calibration<'a> {
         Ok(self.row_of(&among_others, last)?.iter().zip(&self.row_of(&among_copies, 0)?).all(are_alike))
     }
 
-    /// The CPU's remarks on these trial graphs are left out. Those on the finished model are given at the end.
+    /// The CPU's remarks on a graph that is only probed would mislead, so they are left out.
     fn session(&self, graph: &Graph) -> Result<Session> {
         let model = Model::from(graph.clone());
-        match self.options.session.is_on_cpu() {
+        match self.options.session.is_on_cpu() && !self.gives_remarks {
             true => self.compiler.clone().with_progress(Progress::default()).session(&model, &self.options.session),
             false => self.compiler.session(&model, &self.options.session),
         }
@@ -163,9 +170,9 @@ impl<'a> Calibration<'a> {
         let mut peaks: Vec<_> = self.order.iter().map(|entry| entry.peak).collect();
         peaks.sort_by(f32::total_cmp);
         let usual = peaks[peaks.len() / 2];
-        let outliers = peaks.iter().filter(|&&peak| peak > OUTLIER_REACH * usual).count();
+        let outliers = peaks.iter().filter(|&&peak| peak > STRAY_REACH * usual).count();
         let are_strays = self.states.is_empty() && outliers <= peaks.len().div_ceil(OUTLIER_RARITY);
-        let reach = if are_strays { OUTLIER_REACH * usual } else { f32::INFINITY };
+        let reach = if are_strays { STRAY_REACH * usual } else { f32::INFINITY };
         let mut taken = Vec::new();
         let mut kept = Vec::new();
         for &entry in self.order.iter().rev() {
@@ -179,12 +186,37 @@ impl<'a> Calibration<'a> {
         Self { order: taken, ..self.clone() }
     }
 
+    /// Takes back the samples at `positions` of those that were set aside, and returns these with others in their place.
+    pub fn exchange(&mut self, aside: &Self, positions: &[usize]) -> Self {
+        let mut new = self.set_aside(positions.len());
+        for (position, entry) in aside.order.iter().enumerate() {
+            if !positions.contains(&position) {
+                new.order.push(*entry);
+            } else if let Some(place) = self.set_aside.iter().position(|&hash| hash == entry.hash) {
+                self.set_aside.remove(place);
+                self.order.push(*entry);
+            }
+        }
+        new
+    }
+
     /// `graph` with the shapes of the first sample.
     pub fn with_first_shapes(&self, graph: &Graph) -> Result<Graph> {
         let inputs = self.inputs(&[self.order[0].index], &self.states)?;
         let shapes: Vec<_> = inputs.iter().map(|input| Binding::Shape(input.shape().to_vec())).collect();
-        let run = |probe: Graph| self.compiler.session(&probe.into(), &self.options.session)?.run(&inputs);
-        super::bodies::with_measured_sizes(graph.specialised(&shapes)?, run)
+        Ok(graph.specialised(&shapes)?)
+    }
+
+    /// The outputs of `graph` for the first sample.
+    pub fn run_first(&self, graph: &Graph) -> Result<Vec<Tensor>> {
+        let index = self.order[0].index;
+        let outputs = self.session(graph)?.run(&self.inputs(&[index], &self.states)?);
+        outputs.map_err(|error| self.samples.blame(index, error))
+    }
+
+    /// The same samples, for a graph that the user is to hear the back end's remarks on.
+    pub fn with_remarks(&self) -> Self {
+        Self { gives_remarks: true, ..self.clone() }
     }
 
     pub fn has_labels(&self) -> bool {

@@ -1,6 +1,7 @@
 //! What the quantization passes are asked for, and the grids that follow from it.
 
-use qcc_ir::settings::{Recipe, Rules, Settings};
+use qcc_ir::ops::Conv;
+use qcc_ir::settings::{LayerMode, Recipe, Rules, Settings};
 use qcc_ir::{Granularity, Graph, Grid, NodeId, OpError, Storage, ensure, word_attribute};
 
 /// The types of a quantized model's inputs and outputs.
@@ -59,7 +60,19 @@ impl Config {
         settings.mode.filter(|_| has_weights).map(|_| "the recipe makes it dynamic or weight-only")
     }
 
-    pub(crate) fn wants_all_integer(&self) -> bool {
+    /// Whether the node is a weight-only convolution whose weights are rounded on the samples, as an integer one's are.
+    pub(crate) fn rounds_only_weights(&self, graph: &Graph, id: NodeId) -> bool {
+        if !graph[id].is::<Conv>() {
+            return false;
+        }
+        let settings = self.settings(graph, id);
+        settings.mode == Some(LayerMode::WeightOnly)
+            && settings.float != Some(true)
+            && settings.weight_bits.is_none_or(|bits| bits == 8)
+    }
+
+    /// Whether the user or the target allows no node in float.
+    pub fn wants_all_integer(&self) -> bool {
         self.require_integer || self.rules.integer_only
     }
 

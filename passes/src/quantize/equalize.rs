@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use indexmap::IndexMap;
 use petgraph::unionfind::UnionFind;
 use qcc_ir::ops::{Binary, BinaryKind};
-use qcc_ir::{Clamp, Graph, NodeId, Tensor, Use, Value};
+use qcc_ir::{Clamp, Graph, NodeId, Role, Tensor, Use, Value};
 
-use super::calibration::{Sampler, watch};
+use super::calibration::{STRAY_REACH, Sampler, watch};
 use super::channel_weights::ChannelWeights;
 use super::placement::Placement;
 use super::{Config, flow};
@@ -29,8 +29,6 @@ const DOUBT_OF_FEW_SAMPLES: f32 = 27.0;
 /// One sample may have a single row, so only this share of its squared mean is taken off. The rest stands in for what
 /// differs between samples.
 const SHARE_OF_THE_MEAN: f32 = 0.75;
-/// A sample that reaches this many times as far as the usual one says nothing about the channels' sizes.
-const OUTLIER_REACH: f32 = 8.0;
 /// A channel counts as at least this share of the size that its weights suggest.
 const LEAST_OF_EXPECTED: f32 = 0.4;
 /// A result channel counts as having at least this share of the usual signal, so that a dead one does not decide.
@@ -150,7 +148,7 @@ impl Sizes {
             samples.retain(|sample| largest(&sample.peaks) > 0.0);
         }
         let usual = median(samples.iter().map(|sample| largest(&sample.peaks)).collect());
-        samples.retain(|sample| largest(&sample.peaks) <= OUTLIER_REACH * usual || largest(&sample.peaks) == usual);
+        samples.retain(|sample| largest(&sample.peaks) <= STRAY_REACH * usual || largest(&sample.peaks) == usual);
         let channels = 0..samples.first().map_or(0, |sample| sample.peaks.len());
         let peaks =
             channels.clone().map(|c| samples.iter().map(|sample| sample.peaks[c]).fold(0.0, f32::max)).collect();
@@ -215,16 +213,34 @@ struct Stream {
     readers: Vec<NodeId>,
 }
 
-/// Whether the node is a PReLU with constant slopes, which scales with its data and not with them.
-fn is_prelu(graph: &Graph, id: NodeId) -> bool {
-    let has_constant_slopes = graph[id].operand(1).is_some_and(|slopes| graph.constant(slopes).is_some());
-    has_constant_slopes && graph[id].op_as::<Binary>().is_some_and(|op| op.kind == BinaryKind::Prelu)
+/// The one operand that the result scales with, if the node is a PReLU with constant slopes or a product with a gate.
+fn carrier(graph: &Graph, id: NodeId) -> Option<usize> {
+    let kind = graph[id].op_as::<Binary>()?.kind;
+    let operands = [graph[id].operand(0)?, graph[id].operand(1)?];
+    match (kind, operands.map(|operand| is_gate(graph, operand))) {
+        (BinaryKind::Prelu, _) if graph.constant(operands[1]).is_some() => Some(0),
+        (BinaryKind::Mul, [false, true]) => Some(0),
+        (BinaryKind::Mul, [true, false]) => Some(1),
+        _ => None,
+    }
 }
 
-/// The operands whose channels are scaled along with the node's result.
-fn scaled_operands(graph: &Graph, id: NodeId) -> impl Iterator<Item = Value> + '_ {
-    let count = if is_prelu(graph, id) { 1 } else { usize::MAX };
-    flow::gridded_operands(graph, id).map(|(_, operand)| operand).take(count)
+/// Whether `value` only says how much of another passes: a constant, a mask, or the sigmoid of a squeeze and excitation.
+fn is_gate(graph: &Graph, mut value: Value) -> bool {
+    let is_for_all_channels = graph.ty(value).shape.last().is_none_or(|channels| channels.is(1));
+    while graph[value.node()].op().role() == Role::MovesValues
+        && let Some(inner) = graph[value.node()].operand(0)
+    {
+        value = inner;
+    }
+    let is_bounded = matches!(graph[value.node()].op().role(), Role::Bounded { .. });
+    is_for_all_channels || is_bounded || graph.constant(value).is_some()
+}
+
+/// The operands whose channels are scaled along with the node's result, with their slots.
+fn scaled_operands(graph: &Graph, id: NodeId) -> impl Iterator<Item = (usize, Value)> + '_ {
+    let carrier = carrier(graph, id);
+    flow::gridded_operands(graph, id).filter(move |(slot, _)| carrier.is_none_or(|carrier| carrier == *slot))
 }
 
 /// The streams that only layers write and read.
@@ -240,14 +256,15 @@ fn streams(graph: &Graph, config: &Config) -> Vec<Stream> {
     let passes_on = |id: NodeId| {
         let mut operands = scaled_operands(graph, id);
         let rank = graph[id].operand(0).map_or(0, |x| graph.ty(x).rank());
-        (graph[id].op().keeps_channel_scales(rank) || is_prelu(graph, id))
+        (graph[id].op().keeps_channel_scales(rank) || carrier(graph, id).is_some())
             && scales_freely(id)
-            && operands.all(|x| channels(x).is_some() && channels(x) == channels(id.value()))
+            && operands.all(|(_, x)| channels(x).is_some() && channels(x) == channels(id.value()))
     };
     let is_layer = |id: NodeId| ChannelWeights::is_layer(graph, id) && placement.integer.contains(&id);
+    let is_scaled = |reader: NodeId, slot: usize| scaled_operands(graph, reader).any(|operand| operand.0 == slot);
     let mut sets = UnionFind::new(order.len());
     for &id in order.iter().filter(|&&id| passes_on(id)) {
-        for operand in scaled_operands(graph, id) {
+        for (_, operand) in scaled_operands(graph, id) {
             sets.union(index[&id], index[&operand.node()]);
         }
     }
@@ -263,7 +280,8 @@ fn streams(graph: &Graph, config: &Config) -> Vec<Stream> {
         for place in graph.uses(id.value()) {
             match place {
                 Use::Operand(reader, 0) if is_layer(reader) => stream.readers.push(reader),
-                Use::Operand(reader, _) if passes_on(reader) || graph[reader].is::<qcc_ir::ops::ShapeOf>() => {}
+                Use::Operand(reader, slot) if passes_on(reader) && is_scaled(reader, slot) => {}
+                Use::Operand(reader, _) if graph[reader].is::<qcc_ir::ops::ShapeOf>() => {}
                 _ => is_closed = false,
             }
         }

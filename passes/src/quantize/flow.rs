@@ -11,7 +11,7 @@ pub(crate) fn moves(graph: &Graph, id: NodeId) -> bool {
 }
 
 /// Whether the node has an integer form whose result needs a range.
-pub(crate) fn computes(graph: &Graph, id: NodeId) -> bool {
+pub fn computes(graph: &Graph, id: NodeId) -> bool {
     matches!(graph[id].op().role(), Role::Arithmetic | Role::Bounded { .. })
 }
 

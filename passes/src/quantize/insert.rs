@@ -70,8 +70,12 @@ impl Inserter<'_> {
         let role = graph[reader].op().operand_role(slot, graph.ty(value));
         let passes_on =
             flow::moves(graph, reader) && graph.results(reader).iter().any(|result| placement.wanted.contains(result));
-        matches!(role, OperandRole::Data | OperandRole::Weight { .. })
-            && (placement.integer.contains(&reader) || passes_on)
+        let is_integer = placement.integer.contains(&reader) || passes_on;
+        match role {
+            OperandRole::Data => is_integer,
+            OperandRole::Weight { .. } => is_integer || self.config.rounds_only_weights(graph, reader),
+            _ => false,
+        }
     }
 
     /// Rules 1 and 3: each reader gets the grid that suits it, and readers that agree share one.

@@ -23,15 +23,17 @@ mod spare;
 mod unreached;
 mod weights;
 
-#[doc(hidden)]
-pub use calibration::has_attention;
 pub use calibration::{
     Digest, FreezeRanges, MissingRanges, Observations, Profile, Quantizer, Sampler, Site, Statistics, observe,
 };
+#[doc(hidden)]
+pub use calibration::{STRAY_REACH, has_attention};
 pub use config::{Config, Io};
 pub use conform::Conform;
 pub use dedupe::Dedupe;
 pub use equalize::Equalize;
+#[doc(hidden)]
+pub use flow::computes;
 pub use insert::InsertFakeQuant;
 pub use integer_forms::integer_forms;
 pub use lower::Lower;

@@ -34,6 +34,9 @@ impl Placement {
         }
         let read = placement.integer.iter().flat_map(|&id| flow::gridded_operands(graph, id).map(|operand| operand.1));
         let edges = graph.inputs().iter().chain(graph.outputs().iter().map(|output| &output.value));
+        let weight_only = placement.declined.keys().filter(|&&id| config.rounds_only_weights(graph, id));
+        let weights = weight_only.filter_map(|&id| Some(flow::weight(graph, id)?.1));
+        let read = read.chain(weights.filter(|&weights| graph.constant(weights).is_some()));
         let wanted = read.chain(edges.copied().filter(|_| config.io != Io::Float)).collect();
         placement.wanted = flow::with_sources(graph, &order, wanted);
         placement.find_last(graph, &order, config);

@@ -12,6 +12,7 @@ mod hard_models;
 mod images;
 mod language;
 mod manual;
+mod mobile_networks;
 mod model_files;
 mod nothing_lost;
 mod onnx;

@@ -141,6 +141,7 @@ pub(crate) fn may_hold_probabilities(graph: &Graph, output: Value) -> bool {
             Role::Bounded { min: 0.0, max: 1.0 } => return true,
             _ if divides => return true,
             role if node.is::<qcc_ir::ops::Cast>()
+                || qcc_ir::flat::is_marker(node)
                 || matches!(role, Role::MovesValues | Role::JoinsValues | Role::Converts) =>
             {
                 waiting.extend(node.present_operands().filter(|&operand| seen.insert(operand)));

@@ -2,11 +2,10 @@
 
 use std::collections::HashSet;
 
-use qcc_ir::ops::{Attention, Expand, Range, Reduce, Scatter, ShapeOf, Slice, TopK};
+use qcc_ir::ops::{
+    Attention, Expand, NonMaxSuppression, NonZero, Range, Reduce, Scatter, ShapeOf, Slice, TopK, Unique,
+};
 use qcc_ir::{Graph, Node, NodeId, OperandRole, Value};
-
-/// The operators that keep some of their operand's entries, by their values.
-const SELECTORS: [&str; 4] = ["non_max_suppression", "non_zero", "unique", "compress"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::eval) enum Kind {
@@ -60,7 +59,7 @@ impl Traits {
         };
         let is_layer = roles(graph, node).any(|(_, role)| matches!(role, OperandRole::Weight { .. }));
         let is_noisy = is_layer || (reads(&self.noisy) && !node.is::<ShapeOf>());
-        let selects = SELECTORS.contains(&node.op().name());
+        let selects = node.is::<NonMaxSuppression>() || node.is::<NonZero>() || node.is::<Unique>();
         let takes_a_size = node.is::<Range>() || node.is::<Slice>() || node.is::<Expand>();
         let resizes = (selects && is_noisy) || (takes_a_size && is_indexed_by(&self.noisy));
         let keeps_entries = !(is_layer || forgets_entries(node));

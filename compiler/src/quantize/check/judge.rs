@@ -4,6 +4,7 @@ use qcc_ir::diagnostic::{Error, Result};
 use qcc_ir::{Graph, Tensor};
 
 use super::Check;
+use super::finds::rare_finds;
 use crate::eval::{Scorer, Scores, labels_are_not_classes, max_drop_needs_labels};
 use crate::quantize::job::Job;
 use crate::quantize::sampler::Calibration;
@@ -57,6 +58,12 @@ impl<'a> Judge<'a> {
             (all.set_aside((available / 4).min(FEW).max(available / 8).min(MANY)), true)
         };
         let mut judge = Self::new(samples, source, options.label_offset)?;
+        if are_unseen && job.plan.uses_samples() && options.states.is_empty() && !options.has_quality_target() {
+            let finds = rare_finds(&judge.exact);
+            if !finds.is_empty() {
+                judge = Self::new(all.exchange(&judge.samples, &finds), source, options.label_offset)?;
+            }
+        }
         let is_in_profile = options.profile.as_ref().is_some_and(|profile| judge.samples.overlaps(&profile.samples));
         judge.are_unseen = are_unseen && !is_in_profile;
         if are_unseen && job.plan.uses_samples() && judge.samples.len() < FEW {
@@ -113,13 +120,28 @@ impl<'a> Judge<'a> {
         }
     }
 
+    /// A judge of these samples and some that set ranges, if these are too few to show a rare large error.
+    pub fn with_seen_samples(&self, seen: &Calibration<'a>, source: &Graph) -> Result<Option<Self>> {
+        let samples = self.samples.followed_by(seen).first(MANY);
+        (samples.len() >= 2 * self.samples.len()).then(|| Self::new(samples, source, 0)).transpose()
+    }
+
     pub fn check(&self, graph: &Graph) -> Result<Check> {
+        self.check_on(&self.samples, graph)
+    }
+
+    /// The same, and the user hears what the back end says of `graph`.
+    pub fn check_with_remarks(&self, graph: &Graph) -> Result<Check> {
+        self.check_on(&self.samples.with_remarks(), graph)
+    }
+
+    fn check_on(&self, samples: &Calibration<'_>, graph: &Graph) -> Result<Check> {
         let mut scores = self.start.clone();
         let score = |position: usize, outputs: &[Tensor]| {
             let labels = self.labels.get(position);
             self.scorer.score(self.samples.as_sample(position, outputs, &self.exact[position], labels)?)
         };
-        self.samples.map("measuring", graph, self.samples.len(), score, |scored| scores.add(scored?))?;
+        samples.map("measuring", graph, self.samples.len(), score, |scored| scores.add(scored?))?;
         Ok(Check::new(&scores, self.samples.len(), self.are_unseen))
     }
 }

@@ -1,5 +1,6 @@
 //! Measuring a quantized model against its source, on samples that set no range.
 
+mod finds;
 mod judge;
 
 use std::fmt;

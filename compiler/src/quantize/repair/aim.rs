@@ -66,7 +66,11 @@ impl Aim {
     }
 
     pub fn is_met_with_margin(&self, check: &Check) -> bool {
-        self.shortfall(check, Caution::Usual) <= 0.0
+        self.shortfall_with_margin(check) <= 0.0
+    }
+
+    pub fn shortfall_with_margin(&self, check: &Check) -> f64 {
+        self.shortfall(check, Caution::Usual)
     }
 
     /// Whether the samples are also enough to show the drop: with ten, no lost answer proves no drop of one point.

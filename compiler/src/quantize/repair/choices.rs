@@ -1,25 +1,27 @@
 //! What can be done about each source of noise, and what it costs.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
-use qcc_ir::ops::{FakeQuant, Input, Resize};
+use qcc_ir::ops::{FakeQuant, Input};
 use qcc_ir::settings::{LayerMode, Settings};
-use qcc_ir::{Graph, NodeId, OperandRole, Role, Use, Value};
+use qcc_ir::{Graph, NodeId, Role, Use};
 use qcc_passes::LayerForm;
-use qcc_passes::quantize::{Config, Io, can_be_dynamic};
+use qcc_passes::quantize::{Config, Io, can_be_dynamic, computes};
 
-use super::cost::{self, Arithmetic};
-use super::sources::{Source, Sources};
+use super::cost::{self, Arithmetic, Costs, is_weight};
+use super::sources::Source;
 use crate::quantize::job::Job;
 
 /// The share of an 8-bit grid's noise that is left with 16 bits over twice the range.
 const LEFT_BY_16_BITS: f64 = 1e-4;
 /// The share that is taken to be left when each row gets a range of its own, and again when the rows stay in float.
 const LEFT_BY_A_BETTER_MODE: f64 = 0.25;
+/// A layer that computes in float keeps float weights if it has at most this many, since they add little to the file.
+const FEW_WEIGHTS: usize = 4096;
 
 /// How far a node is from the plain integer form.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Form {
+pub(super) enum Form {
     #[default]
     Integer,
     Dynamic,
@@ -30,8 +32,8 @@ enum Form {
 /// What is changed at one node.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Raise {
-    form: Form,
-    has_wide_result: bool,
+    pub form: Form,
+    pub has_wide_result: bool,
     has_8_bit_weights: bool,
 }
 
@@ -80,8 +82,7 @@ pub(super) struct Choice {
 
 pub(super) struct Chooser<'a> {
     graph: &'a Graph,
-    sized: &'a Graph,
-    sized_ids: HashMap<NodeId, NodeId>,
+    costs: Costs<'a>,
     config: &'a Config,
     /// Whether the user asked for a quality, which then counts for more than the widths that they gave.
     may_override: bool,
@@ -89,15 +90,20 @@ pub(super) struct Chooser<'a> {
 }
 
 impl<'a> Chooser<'a> {
-    pub fn new(job: &'a Job<'_>, sources: &'a Sources<'_>) -> Self {
+    pub fn new(job: &'a Job<'_>, costs: Costs<'a>) -> Self {
         Self {
-            graph: &sources.graph,
-            sized: &sources.sized,
-            sized_ids: sources.graph.live_order().into_iter().zip(sources.sized.live_order()).collect(),
+            graph: costs.graph,
+            costs,
             config: &job.config,
             may_override: job.options.has_quality_target(),
-            whole_time: cost::whole(&sources.sized, Arithmetic::Bytes),
+            whole_time: costs.whole(Arithmetic::Bytes),
         }
+    }
+
+    /// What makes the node compute in float, if it may.
+    pub fn in_float(&self, id: NodeId) -> Option<Raise> {
+        let form = if self.costs.weight_count(id) > FEW_WEIGHTS { Form::WeightOnly } else { Form::Float };
+        self.may_leave_integers(id).then_some(Raise::to(form))
     }
 
     /// The steps for one source, each of which goes further than the one before.
@@ -137,11 +143,8 @@ impl<'a> Chooser<'a> {
         }
         if can_widen && !self.graph[writer].is::<FakeQuant>() {
             let raise = Raise { has_wide_result: true, ..Raise::default() };
-            let time = self.added_time(&readers, Arithmetic::Bytes, Arithmetic::Words) + self.conversion(site);
-            let mut raises: Vec<_> = owners.iter().map(|&owner| (owner, raise)).collect();
-            // A resize's sums of 16-bit values do not fit the 32 bits of its kernel, and float is far faster than none.
-            let resizes = readers.iter().filter(|&&id| self.graph[id].is::<Resize>() && self.may_leave_integers(id));
-            raises.extend(resizes.map(|&id| (id, Raise::to(Form::Float))));
+            let time = self.added_time(&readers, Arithmetic::Bytes, Arithmetic::Words);
+            let raises = owners.iter().map(|&owner| (owner, raise)).collect();
             choices.push(Choice { raises, time, share_left: LEFT_BY_16_BITS });
         } else if is_narrow && touching.iter().any(|&id| can_be_dynamic(self.graph, id)) {
             choices.extend(self.without_ranges(&touching, Form::Dynamic, LEFT_BY_A_BETTER_MODE));
@@ -159,11 +162,10 @@ impl<'a> Chooser<'a> {
         for &id in nodes {
             let form = match form {
                 Form::Dynamic if can_be_dynamic(self.graph, id) => Form::Dynamic,
-                _ if self.weight_count(id) > 0 => Form::WeightOnly,
-                _ => Form::Float,
+                _ => self.in_float(id)?.form,
             };
             let arithmetic = if form == Form::Dynamic { Arithmetic::Dynamic } else { Arithmetic::Float };
-            choice.time += self.added_time(&[id], Arithmetic::Bytes, arithmetic) + self.conversion(id);
+            choice.time += self.added_time(&[id], Arithmetic::Bytes, arithmetic) + self.costs.conversion(id.value());
             choice.raises.push((id, Raise::to(form)));
         }
         Some(choice)
@@ -173,7 +175,7 @@ impl<'a> Chooser<'a> {
         if !self.may_override && layers.iter().any(|&id| self.own_settings(id).weight_bits.is_some()) {
             return Vec::new();
         }
-        let weights = layers.iter().map(|&id| self.weight_count(id)).sum::<usize>() as f64;
+        let weights = layers.iter().map(|&id| self.costs.weight_count(id)).sum::<usize>() as f64;
         let for_each = |raise: Raise| layers.iter().map(|&id| (id, raise)).collect();
         let mut choices = Vec::new();
         if bits < 8 && self.config.rules.weight_bits.contains(&8) {
@@ -185,7 +187,7 @@ impl<'a> Chooser<'a> {
             });
         }
         if layers.iter().all(|&id| self.may_leave_integers(id)) {
-            let conversions: f64 = layers.iter().map(|&id| self.conversion(id)).sum();
+            let conversions: f64 = layers.iter().map(|&id| self.costs.conversion(id.value())).sum();
             let time =
                 self.added_time(layers, arithmetic, Arithmetic::Float) + conversions + 3.0 * cost::BYTE * weights;
             choices.push(Choice { raises: for_each(Raise::to(Form::Float)), time, share_left: 0.0 });
@@ -223,42 +225,12 @@ impl<'a> Chooser<'a> {
         let settings = self.own_settings(id);
         // Another form would drop what the recipe says of its weights or its range.
         let is_pinned = settings != Settings::default();
-        !self.config.require_integer && !self.config.rules.integer_only && (self.may_override || !is_pinned)
+        !self.config.wants_all_integer() && (self.may_override || !is_pinned)
     }
 
     fn added_time(&self, nodes: &[NodeId], from: Arithmetic, to: Arithmetic) -> f64 {
-        let added = |id: &NodeId| {
-            let id = self.sized_ids[id];
-            cost::of(self.sized, id, to) - cost::of(self.sized, id, from)
-        };
-        nodes.iter().map(added).sum()
+        nodes.iter().map(|&id| self.costs.of(id, to) - self.costs.of(id, from)).sum()
     }
-
-    fn conversion(&self, id: NodeId) -> f64 {
-        cost::CONVERSION * cost::values(self.sized, self.sized_ids[&id])
-    }
-
-    /// How many constant weights the node multiplies by.
-    fn weight_count(&self, id: NodeId) -> usize {
-        let graph = self.graph;
-        let mut count = 0;
-        for (slot, operand) in graph[id].operands().iter().enumerate() {
-            let Some(operand) = *operand else { continue };
-            let stored = graph[operand.node()].operand(0).filter(|_| graph[operand.node()].is::<FakeQuant>());
-            if is_weight(graph, id, slot, operand) {
-                count += graph.constant(stored.unwrap_or(operand)).map_or(0, |weights| weights.len());
-            }
-        }
-        count
-    }
-}
-
-fn computes(graph: &Graph, id: NodeId) -> bool {
-    matches!(graph[id].op().role(), Role::Arithmetic | Role::Bounded { .. })
-}
-
-fn is_weight(graph: &Graph, reader: NodeId, slot: usize, operand: Value) -> bool {
-    matches!(graph[reader].op().operand_role(slot, graph.ty(operand)), OperandRole::Weight { .. })
 }
 
 /// The layers whose constant weights the fake-quant rounds.

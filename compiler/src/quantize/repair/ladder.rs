@@ -1,29 +1,26 @@
 //! The raises in precision that a model allows, from the best value to the worst.
 
-use std::ops::Range;
-
-use indexmap::IndexMap;
 use qcc_ir::diagnostic::{Result, quoted};
 use qcc_ir::settings::{Recipe, Selector};
+use qcc_ir::{Graph, NodeId};
 
 use super::aim::Aim;
 use super::choices::{Choice, Chooser, Raise};
+use super::regions::{Raises, Regions};
 use super::sources::Sources;
 use crate::quantize::check::Check;
 use crate::quantize::job::{Goal, Job};
 
 /// Every step counts as at least this share of the model's time, so that none is taken for next to no gain.
-const STEP_OVERHEAD: f64 = 0.003;
+const STEP_OVERHEAD: f64 = 0.001;
 /// Steps are cheap if they add at most this share of the model's time,
 const CHEAP_SHARE: f64 = 0.3;
 /// or at most this much, which is about a fifth of a millisecond.
 const CHEAP_TIME: f64 = 2e7;
 
 struct Step {
-    raises: Vec<(String, Raise)>,
+    raises: Vec<(NodeId, Raise)>,
     removed_noise: f64,
-    /// As a share of the model's time.
-    added_time: f64,
     /// Noise for time. No step is worth more than the one before it for the same source.
     worth: f64,
 }
@@ -31,15 +28,16 @@ struct Step {
 pub(super) struct Ladder {
     steps: Vec<Step>,
     noise: f64,
-    whole_time: f64,
+    graph: Graph,
+    regions: Regions,
     /// The tensor that causes the most noise.
     pub noisiest: Option<String>,
 }
 
 impl Ladder {
-    /// The ladder for a model that `check` shows to miss `aim`, and nothing for one that meets it.
-    pub fn towards(job: &Job<'_>, aim: &Aim, check: &Check) -> Result<Option<Self>> {
-        if job.goal != Goal::Integers || aim.is_met_with_margin(check) {
+    /// The ladder for a model that one of `checks` shows to miss `aim`, and nothing for one that meets it.
+    pub fn towards<'a>(job: &Job<'_>, aim: &Aim, mut checks: impl Iterator<Item = &'a Check>) -> Result<Option<Self>> {
+        if job.goal != Goal::Integers || checks.all(|check| aim.is_met_with_margin(check)) {
             return Ok(None);
         }
         let sources = Sources::of(job, aim)?;
@@ -47,7 +45,7 @@ impl Ladder {
     }
 
     fn new(job: &Job<'_>, sources: &Sources<'_>, noises: &[f64]) -> Self {
-        let chooser = Chooser::new(job, sources);
+        let chooser = Chooser::new(job, sources.costs());
         let mut steps = Vec::new();
         for (&source, &noise) in sources.all.iter().zip(noises) {
             let mut left = noise;
@@ -57,13 +55,17 @@ impl Ladder {
                 let added_time = time / chooser.whole_time + STEP_OVERHEAD;
                 left -= removed_noise;
                 worth = worth.min(removed_noise / added_time);
-                let named =
-                    raises.into_iter().map(|(id, raise)| (sources.graph.value_name(id.value()).to_owned(), raise));
-                steps.push(Step { raises: named.collect(), removed_noise, added_time, worth });
+                steps.push(Step { raises, removed_noise, worth });
             }
         }
         steps.sort_by(|a, b| b.worth.total_cmp(&a.worth));
-        Self { steps, noise: noises.iter().sum(), whole_time: chooser.whole_time, noisiest: sources.noisiest(noises) }
+        Self {
+            steps,
+            noise: noises.iter().sum(),
+            graph: sources.graph.clone(),
+            regions: Regions::new(sources.costs(), &chooser),
+            noisiest: sources.noisiest(noises),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -83,34 +85,40 @@ impl Ladder {
         self.len()
     }
 
-    pub fn time_share(&self, steps: Range<usize>) -> f64 {
-        self.steps[steps].iter().map(|step| step.added_time).sum()
+    /// The time that the model takes with the first `steps`.
+    pub fn time(&self, steps: usize) -> f64 {
+        self.regions.time(&self.raises(steps))
     }
 
     /// Whether the first `steps` leave the model about as fast as it was.
     pub fn is_cheap(&self, steps: usize) -> bool {
-        let share = self.time_share(0..steps);
-        share <= CHEAP_SHARE || share * self.whole_time <= CHEAP_TIME
+        let plain = self.time(0);
+        self.time(steps) - plain <= CHEAP_TIME.max(CHEAP_SHARE * plain)
     }
 
     /// `base`, and then the first `steps`.
     pub fn recipe(&self, base: &Recipe, steps: usize) -> Recipe {
         let mut recipe = base.clone();
-        for (name, raise) in self.raises(steps) {
-            recipe = recipe.with(Selector::Exact(name.into()), raise.settings());
+        for (id, raise) in self.raises(steps) {
+            recipe = recipe.with(Selector::Exact(self.name(id).into()), raise.settings());
         }
         recipe
     }
 
     pub fn describe(&self, steps: usize) -> Vec<String> {
-        self.raises(steps).into_iter().map(|(name, raise)| format!("{}: {}", quoted(name), raise.describe())).collect()
+        let line = |(id, raise): (NodeId, Raise)| format!("{}: {}", quoted(self.name(id)), raise.describe());
+        self.raises(steps).into_iter().map(line).collect()
     }
 
-    fn raises(&self, steps: usize) -> IndexMap<&str, Raise> {
-        let mut merged = IndexMap::<&str, Raise>::new();
-        for (name, raise) in self.steps[..steps].iter().flat_map(|step| &step.raises) {
-            merged.entry(name).or_default().include(*raise);
+    fn name(&self, id: NodeId) -> &str {
+        self.graph.value_name(id.value())
+    }
+
+    fn raises(&self, steps: usize) -> Raises {
+        let mut merged = Raises::new();
+        for &(id, raise) in self.steps[..steps].iter().flat_map(|step| &step.raises) {
+            merged.entry(id).or_default().include(raise);
         }
-        merged
+        if merged.is_empty() { merged } else { self.regions.completed(merged) }
     }
 }

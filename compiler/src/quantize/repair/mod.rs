@@ -1,12 +1,14 @@
 //! Mending a model that is not close enough to its source, by the cheapest raise in precision that will do.
 //!
 //! [`sources`] measures how much noise each grid and layer causes. [`ladder`] orders the possible raises by the noise
-//! that each removes for the time that it adds. This file finds how far up the ladder the model must go.
+//! that each removes for the time that it adds, and [`regions`] tidies what they leave. This file finds how far up
+//! the ladder the model must go.
 
 mod aim;
 mod choices;
 mod cost;
 mod ladder;
+mod regions;
 mod sources;
 mod switchboard;
 
@@ -18,7 +20,7 @@ use qcc_ir::settings::Settings;
 use qcc_passes::quantize::Io;
 use sources::Sources;
 
-use super::check::{Check, figure};
+use super::check::{Check, Judge, figure};
 use super::job::{Conversion, Goal, Job};
 use super::{Mode, Repair};
 use crate::eval::CLOSE_DB;
@@ -27,19 +29,36 @@ use crate::eval::CLOSE_DB;
 const NEARLY_THE_BEST_DB: f64 = 1.0;
 /// It then raises nothing unless that gains at least this much.
 const WORTHWHILE_DB: f64 = 3.0;
+/// Most of a model's error is often in one sample out of dozens. So a few samples that pass by less than this do not
+/// settle it, and the model must pass on some that set ranges too.
+const CLOSE_CALL_DB: f64 = 4.0;
 /// The search stops once it could save no more than this share of the model's time.
-const NEGLIGIBLE_TIME: f64 = 0.01;
+const NEGLIGIBLE_TIME: f64 = 0.02;
+/// Before that, it must also be within this share of the steps, since each may add to the file.
+const NEGLIGIBLE_STEPS: f64 = 0.25;
 
 /// A conversion with the first `steps` of the ladder.
 struct Trial {
     steps: usize,
     conversion: Conversion,
     check: Check,
+    /// The same on more samples, some of which set ranges.
+    second_opinion: Option<Check>,
+}
+
+impl Trial {
+    fn checks(&self) -> impl Iterator<Item = &Check> {
+        std::iter::once(&self.check).chain(&self.second_opinion)
+    }
+
+    fn shortfall(&self, aim: &Aim) -> f64 {
+        self.checks().map(|check| aim.shortfall_after_repair(check)).fold(f64::NEG_INFINITY, f64::max)
+    }
 }
 
 pub(super) fn is_needed(job: &Job<'_>) -> bool {
     let Some(check) = &job.check else { return false };
-    job.options.has_quality_target() || !Aim::close(job).is_met_with_margin(check)
+    job.options.has_quality_target() || Aim::close(job).shortfall_with_margin(check) > -CLOSE_CALL_DB
 }
 
 /// The option that rules out a repair which nobody asked for, with the way around it.
@@ -71,24 +90,29 @@ pub(super) fn mend(job: &mut Job<'_>, graph: &mut Graph) -> Result<()> {
     let mut way_out = obstacle(job);
     let mut aim = Aim::new(job, way_out.is_none());
     let conversion = Conversion { graph: graph.clone(), remarks: job.remarks.clone() };
-    let mut best = Trial { steps: 0, conversion, check };
+    let second_judge = match (&job.judge, &job.calibration, &job.prepared) {
+        (Some(judge), Some(seen), Some(float)) if way_out.is_none() => judge.with_seen_samples(seen, &float.graph)?,
+        _ => None,
+    };
+    let second_opinion = second_judge.as_ref().map(|judge| judge.check(graph)).transpose()?;
+    let mut best = Trial { steps: 0, conversion, check, second_opinion };
 
-    let mut ladder = Ladder::towards(job, &aim, &best.check)?;
+    let mut ladder = Ladder::towards(job, &aim, best.checks())?;
     let mut culprit = ladder.as_ref().and_then(|ladder| ladder.noisiest.clone());
     // Samples that hardly move an output make its columns look noisy. Nobody has asked to give up the speed for that.
     let lenient = aim.tolerating_noisy_parts();
-    let shortfall = aim.shortfall_after_repair(&best.check);
+    let shortfall = best.shortfall(&aim);
     if !job.options.has_quality_target()
-        && lenient.shortfall_after_repair(&best.check) < shortfall
+        && best.shortfall(&lenient) < shortfall
         && ladder.as_ref().is_some_and(|ladder| !ladder.is_cheap(ladder.steps_to_remove(shortfall)))
     {
         aim = lenient;
-        ladder = Ladder::towards(job, &aim, &best.check)?;
+        ladder = Ladder::towards(job, &aim, best.checks())?;
         way_out =
             Some(format!("mending it would cost much of the speed; `--min-sqnr {CLOSE_DB}` mends it all the same"));
     }
     if let Some(ladder) = ladder {
-        best = climb(job, &ladder, &aim, best)?;
+        best = climb(job, &ladder, &aim, second_judge.as_ref(), best)?;
         best.check.raised = ladder.describe(best.steps);
         job.config.recipe = ladder.recipe(&job.options.recipe, best.steps);
     }
@@ -140,14 +164,21 @@ fn shortfall_warning(close: &Aim, check: &Check, culprit: Option<String>, way_ou
 }
 
 /// The trial with the fewest steps that meets the aim or, failing that, comes near the best that any does.
-fn climb(job: &mut Job<'_>, ladder: &Ladder, aim: &Aim, start: Trial) -> Result<Trial> {
+fn climb(
+    job: &mut Job<'_>,
+    ladder: &Ladder,
+    aim: &Aim,
+    second_judge: Option<&Judge<'_>>,
+    start: Trial,
+) -> Result<Trial> {
     let Some(prepared) = job.prepared.clone() else { return Ok(start) };
     let mut attempt = |steps: usize| -> Result<Trial> {
         let conversion = job.convert_again(&prepared, ladder.recipe(&job.options.recipe, steps))?;
         let judge = job.judge.as_ref().expect("only a judge finds that a repair is needed");
-        Ok(Trial { steps, check: judge.check(&conversion.graph)?, conversion })
+        let second_opinion = second_judge.map(|judge| judge.check(&conversion.graph)).transpose()?;
+        Ok(Trial { steps, check: judge.check(&conversion.graph)?, second_opinion, conversion })
     };
-    let shortfall = |trial: &Trial| aim.shortfall_after_repair(&trial.check);
+    let shortfall = |trial: &Trial| trial.shortfall(aim);
 
     // Upwards from the estimate, until a trial is good enough or the ladder ends.
     let mut too_few = 0;
@@ -177,7 +208,11 @@ fn climb(job: &mut Job<'_>, ladder: &Ladder, aim: &Aim, start: Trial) -> Result<
         allowed = shortfall(&upper) + NEARLY_THE_BEST_DB;
         too_few = 0;
     }
-    while upper.steps > too_few + 1 && ladder.time_share(too_few + 1..upper.steps) > NEGLIGIBLE_TIME {
+    let could_save = |fewest: usize, steps: usize| {
+        (steps - fewest) as f64 > NEGLIGIBLE_STEPS * steps as f64
+            || ladder.time(fewest) < (1.0 - NEGLIGIBLE_TIME) * ladder.time(steps)
+    };
+    while upper.steps > too_few + 1 && could_save(too_few + 1, upper.steps) {
         let trial = attempt(too_few.midpoint(upper.steps))?;
         if shortfall(&trial) <= allowed && aim.named_only().is_met(&trial.check) {
             upper = trial;

@@ -13,17 +13,18 @@ use qcc_ir::{Graph, NodeId};
 use qcc_passes::{Fact, LayerForm};
 
 use super::aim::Aim;
-use super::cost;
+use super::cost::{Arithmetic, Costs};
 use super::switchboard::Switchboard;
 use crate::Progress;
 use crate::quantize::check::Judge;
 use crate::quantize::job::Job;
+use crate::quantize::work::Work;
 
 /// How many measurements are made at most. That is enough to measure 40 sources each alone.
 const MEASUREMENTS: usize = 80;
 /// Only the order of the sources matters, which a few samples settle. A small model can afford more.
 const SAMPLES: std::ops::RangeInclusive<usize> = 4..=32;
-/// The time that one measurement may take within those counts, in the units of [`cost`].
+/// The time that one measurement may take within those counts, in the units of [`Costs`].
 const MEASUREMENT_COST: f64 = 4e9;
 
 /// One cause of noise.
@@ -48,8 +49,7 @@ impl Source {
 pub(super) struct Sources<'a> {
     /// The model with its grids settled, and its weights in float.
     pub graph: Graph,
-    /// The same, with the shapes of one sample. Its nodes are in the same order.
-    pub sized: Graph,
+    work: Work,
     /// Those of each kind together, from the inputs to the outputs.
     pub all: Vec<Source>,
     switchboard: Switchboard<'a>,
@@ -69,14 +69,18 @@ impl<'a> Sources<'a> {
         let graph = job.settled.clone().expect("the settled graph is kept wherever there is a judge");
         let (Some(samples), Some(judge)) = (&job.calibration, &job.judge) else { unreachable!("a check needs both") };
         let all = find(&graph, job);
-        let sized = samples.with_first_shapes(&graph)?;
-        let affordable = (MEASUREMENT_COST / cost::in_float(&sized)) as usize;
+        let work = Work::measure(&graph, samples)?;
+        let affordable = (MEASUREMENT_COST / Costs { graph: &graph, work: &work }.whole(Arithmetic::Float)) as usize;
         // Only samples that set no range show what a grid clips, so they come first.
         let samples = judge.samples().followed_by(samples);
         let samples = samples.first(affordable.clamp(*SAMPLES.start(), *SAMPLES.end()));
         let switchboard = Switchboard::new(job, &graph, &all, &samples);
         let ranker = Judge::new(samples, &switchboard.with_only(&[])?, 0)?;
-        Ok(Self { graph, sized, all, switchboard, aim: *aim, ranker, progress: job.compiler.progress().clone() })
+        Ok(Self { graph, work, all, switchboard, aim: *aim, ranker, progress: job.compiler.progress().clone() })
+    }
+
+    pub fn costs(&self) -> Costs<'_> {
+        Costs { graph: &self.graph, work: &self.work }
     }
 
     /// The noise of each source. Those in a run that was not split share its noise equally.
@@ -165,9 +169,15 @@ fn find(graph: &Graph, job: &Job<'_>) -> Vec<Source> {
             } else {
                 weights.push(Source::Weights(id));
             }
-        } else if let Some(&form) = forms.get(graph[id].name()).filter(|_| !graph[id].operands().is_empty()) {
+        } else if let Some(&form) = forms.get(graph[id].name()).filter(|_| is_compressed_here(graph, id)) {
             layers.push(Source::Layer(id, form));
         }
     }
     [activations, weights, layers].concat()
+}
+
+/// Weights behind a fake-quant are a source of their own.
+fn is_compressed_here(graph: &Graph, id: NodeId) -> bool {
+    let has_rounded_weights = graph[id].operand(1).is_some_and(|weights| graph[weights.node()].is::<FakeQuant>());
+    !graph[id].operands().is_empty() && !has_rounded_weights
 }

@@ -46,20 +46,14 @@ pub(super) const ISOLATE_FILLERS: Builtin = Builtin {
     name: "isolate-fillers",
     summary: "Keeps huge fillers, such as a mask's -1e9, away from every grid",
     applies: may_leave_floats,
-    run: |graph, job, context| match job.samples() {
-        Some(samples) => Ok(context.run(&IsolateFillers::new(job.config(), samples), graph)?),
-        None => Ok(()),
-    },
+    run: |graph, job, context| Ok(context.run(&IsolateFillers::new(job.config(), given_samples(job)), graph)?),
 };
 
 pub(super) const KEEP_SMALL_VALUES: Builtin = Builtin {
     name: "keep-small-values",
     summary: "Keeps in float what feeds a logarithm, a division or a root, where a grid would lose its small values",
     applies: may_leave_floats,
-    run: |graph, job, context| match job.samples() {
-        Some(samples) => Ok(context.run(&KeepSmallValues::new(job.config(), samples), graph)?),
-        None => Ok(()),
-    },
+    run: |graph, job, context| Ok(context.run(&KeepSmallValues::new(job.config(), given_samples(job)), graph)?),
 };
 
 pub(super) const KEEP_INNER_STEPS: Builtin = Builtin {
@@ -76,10 +70,7 @@ pub(super) const STANDARDIZE_EDGES: Builtin = Builtin {
     name: "standardize-edges",
     summary: "Leaves the units and offsets of inputs and outputs outside the integer part",
     applies: may_leave_floats,
-    run: |graph, job, context| match job.samples() {
-        Some(samples) => Ok(context.run(&StandardizeEdges::new(job.config(), samples), graph)?),
-        None => Ok(()),
-    },
+    run: |graph, job, context| Ok(context.run(&StandardizeEdges::new(job.config(), given_samples(job)), graph)?),
 };
 
 pub(super) const EQUALIZE: Builtin = Builtin {
@@ -87,10 +78,8 @@ pub(super) const EQUALIZE: Builtin = Builtin {
     summary: "Scales small channels up in the layers that write them, and down in those that read them",
     applies: |_, job| equalizing_samples(job).is_some(),
     run: |graph, job, context| {
-        if let Some(samples) = job.samples() {
-            context.run(&Equalize::new(job.config(), samples), graph)?;
-            job.repairs.push(Repair::Equalize);
-        }
+        context.run(&Equalize::new(job.config(), given_samples(job)), graph)?;
+        job.repairs.push(Repair::Equalize);
         Ok(())
     },
 };
@@ -113,6 +102,10 @@ pub(super) const CHECK_NAMES: Builtin = Builtin {
     run: |graph, job, _| recipe::check(job, graph, |selector| matches!(selector, Selector::Exact(_))),
 };
 
+fn given_samples<'a>(job: &'a Job<'_>) -> &'a dyn Sampler {
+    job.samples().expect("the stage applies only where there are samples")
+}
+
 /// The samples, if tensors may change. A profile's statistics are of the tensors as they were.
 fn reshaping_samples<'a>(job: &'a Job<'_>) -> Option<&'a dyn Sampler> {
     job.samples().filter(|_| job.plan.has_ranges && job.goal != Goal::Profile && job.options.profile.is_none())
@@ -124,6 +117,6 @@ fn equalizing_samples<'a>(job: &'a Job<'_>) -> Option<&'a dyn Sampler> {
 
 fn may_leave_floats(_: &Graph, job: &Job<'_>) -> bool {
     let config = job.config();
-    let wants_integers = config.require_integer || config.rules.integer_only || config.io != Io::Float;
+    let wants_integers = config.wants_all_integer() || config.io != Io::Float;
     !wants_integers && !job.has_trained_grids && reshaping_samples(job).is_some()
 }

@@ -15,7 +15,7 @@ pub(in crate::quantize) const CHECK: Builtin = Builtin {
     applies: |_, job| job.judge.is_some(),
     run: |graph, job, _| {
         let Some(judge) = &job.judge else { return Ok(()) };
-        match judge.check(graph) {
+        match judge.check_with_remarks(graph) {
             Ok(check) => job.check = Some(check),
             // The back end that calibrated may run floats alone, and the model may be right all the same.
             Err(error) if error.kind() == ErrorKind::Unsupported && !job.options.has_quality_target() => {
@@ -42,7 +42,7 @@ pub(super) const CHECK_TARGET: Builtin = Builtin {
 };
 
 fn check_target(graph: &mut Graph, job: &mut Job<'_>, _: &mut Context) -> Result<()> {
-    if job.config.require_integer || job.config.rules.integer_only {
+    if job.config.wants_all_integer() {
         let floats = float_reasons(graph, &job.remarks);
         if !floats.is_empty() {
             let floats = floats.join("\n  ");
@@ -58,7 +58,8 @@ fn check_target(graph: &mut Graph, job: &mut Job<'_>, _: &mut Context) -> Result
     if let Some(warning) = target::refusals(job, graph) {
         job.warn(warning);
     }
-    if target::name(job.options) == "cpu" {
+    let was_run = job.options.session.is_on_cpu() && job.check.as_ref().is_some_and(|check| check.raised.is_empty());
+    if target::name(job.options) == "cpu" && !was_run {
         match job.calibration.as_ref().and_then(|samples| samples.with_first_shapes(graph).ok()) {
             Some(sized) => job.compiler.warn_of_slow_nodes(&sized),
             None => job.compiler.warn_of_slow_nodes(graph),

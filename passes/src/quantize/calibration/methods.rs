@@ -6,12 +6,16 @@ use super::Statistics;
 
 type Range = (f32, f32);
 
-/// A sample is an outlier if it reaches this many times as far as nearly all the others.
-const OUTLIER_REACH: f32 = 16.0;
+/// Clipping a sample loses it, so that takes twice the reach of a stray, and beyond nearly all the others.
+const CLIPPED_REACH: f32 = 2.0 * super::STRAY_REACH;
 /// Clipping errors share a sign and add up downstream, where rounding errors cancel.
 const CLIPPING_WEIGHT: f64 = 2.5;
 /// After a relu, or before a map, they count for more still, since the rare peaks are the features that were found.
 const PEAK_CLIPPING_WEIGHT: f64 = 32.0;
+/// Fewer samples than this may hold nothing that a detector looks for, and a find then reaches twice as far as any did.
+const ENOUGH_FOR_A_MAP: f64 = 64.0;
+/// The values beyond a few samples count at most this many times over, so that the range stays within a bit of theirs.
+const MOST_DOUBT: f64 = 16.0;
 /// A finer grid than this loses nothing that a histogram could show.
 const MAX_ENTROPY_LEVELS: u32 = 1 << 9;
 
@@ -56,7 +60,7 @@ pub(super) fn choose(
         }
         Method::Mse => {
             let seen = bins.iter().map(|&(x, count)| (x, count as f64));
-            let points: Vec<_> = seen.chain(unseen_tails(statistics, limits)).collect();
+            let points: Vec<_> = seen.chain(unseen_tails(statistics, limits, keeps_peaks.then_some(&bins))).collect();
             let reach = points.iter().fold(limits, |(min, max), point| (min.min(point.0), max.max(point.0)));
             search(reach, |range| squared_error(&points, range, step(range), keeps_peaks))
         }
@@ -73,7 +77,7 @@ pub(super) fn without_outliers(statistics: &Statistics) -> Range {
     let spare = (statistics.sample_count() as f64 / 100.0).max(1.0);
     let usual = (past(lows.iter(), spare), past(highs.iter().rev(), spare));
     let reach = usual.1.max(-usual.0);
-    if statistics.sample_count() < 3 || reach == 0.0 || max.max(-min) <= reach * OUTLIER_REACH {
+    if statistics.sample_count() < 3 || reach == 0.0 || max.max(-min) <= reach * CLIPPED_REACH {
         return (min, max);
     }
     (min.max(2.0 * usual.0), max.min(2.0 * usual.1))
@@ -82,11 +86,14 @@ pub(super) fn without_outliers(statistics: &Statistics) -> Range {
 /// The values that as many new samples are likely to bring beyond `limits`, with their expected counts.
 ///
 /// About one lies past each end, by a distance that falls off as the samples' own extremes do. In a small tensor,
-/// clipping it would cost more than all the rounding.
-fn unseen_tails(statistics: &Statistics, limits: Range) -> Vec<(f32, f64)> {
+/// clipping it would cost more than all the rounding. In a map, what is found covers many pixels, so a sample that goes
+/// further takes as many values with it as the `map`'s histogram shows for the farthest so far, and more
+/// where the samples are too few to have met a real find.
+fn unseen_tails(statistics: &Statistics, limits: Range, map: Option<&Vec<(f32, u64)>>) -> Vec<(f32, f64)> {
     let [lows, mut highs] = statistics.sample_extremes();
     highs.reverse();
     let farthest = (statistics.sample_count() as f64 / 4.0).clamp(1.0, 16.0).floor();
+    let doubt = ((ENOUGH_FOR_A_MAP / statistics.sample_count().max(1) as f64).powi(2) - 1.0).clamp(0.0, MOST_DOUBT);
     let tail = |(extremes, end): (Vec<(f32, u64)>, f32)| {
         let within = |x: f32| x.max(limits.0).min(limits.1);
         let threshold = within(past(extremes.iter(), farthest));
@@ -94,7 +101,10 @@ fn unseen_tails(statistics: &Statistics, limits: Range) -> Vec<(f32, f64)> {
         let mean_excess =
             beyond.map(|&(x, count)| (within(x) - threshold) * count as f32).sum::<f32>() / farthest as f32;
         let steps = if statistics.sample_count() > 3 && (end + 6.0 * mean_excess).is_finite() { 0..6u8 } else { 0..0 };
-        steps.map(move |step| (end + (f32::from(step) + 0.5) * mean_excess, 0.63 * 0.37f64.powi(step.into())))
+        let is_beyond = |bin: &&(f32, u64)| bin.0 * threshold > threshold * threshold;
+        let values: u64 = map.into_iter().flatten().filter(is_beyond).map(|bin| bin.1).sum();
+        let count = (doubt * values as f64 / farthest).max(1.0);
+        steps.map(move |step| (end + (f32::from(step) + 0.5) * mean_excess, count * 0.63 * 0.37f64.powi(step.into())))
     };
     [(lows, limits.0), (highs, limits.1)].into_iter().flat_map(tail).collect()
 }

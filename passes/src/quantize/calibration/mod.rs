@@ -20,6 +20,9 @@ pub(crate) use statistics::extremes;
 use qcc_ir::Graph;
 use qcc_ir::ops::{FakeQuant, Input};
 
+/// A sample that reaches this many times as far as the median one says nothing about the others.
+pub const STRAY_REACH: f32 = 8.0;
+
 /// The name of the range variables that the node reads, if it is a fake-quant that still waits for its range.
 fn range_name(graph: &Graph, id: qcc_ir::NodeId) -> Option<&str> {
     graph[id].op_as::<FakeQuant>().filter(|op| op.movable)?;

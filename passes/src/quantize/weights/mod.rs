@@ -14,7 +14,7 @@ pub(crate) use rounding::{Problem, Rounded};
 
 use super::calibration::{Observations, extremes};
 use super::{Config, flow};
-use crate::{Context, Pass, PassError};
+use crate::{Context, Fact, LayerForm, Pass, PassError};
 
 /// A preferred limit is met where it adds at most this share of the noise that the layer's input already brings.
 const CHEAP_SHARE: f64 = 0.5;
@@ -63,7 +63,8 @@ impl<'a> RoundWeights<'a> {
     /// Rounds under the best limit that loses little.
     fn round(&self, graph: &Graph, layer: &Layer, problem: &Problem<'_>, context: &mut Context) -> Rounded {
         let required = self.config.rules.required_limit.filter(|_| !layer.is_depthwise(graph));
-        let data = flow::upstream_grid(graph, layer.data).filter(|data| data.storage().bits() <= 8);
+        let is_integer = !self.config.rounds_only_weights(graph, layer.readers[0]);
+        let data = flow::upstream_grid(graph, layer.data).filter(|data| is_integer && data.storage().bits() <= 8);
         let input_noise = data.map_or(0.0, |data| f64::from(data.scale()).powi(2) / 12.0 * problem.energy());
         let preferred =
             self.config.rules.preferred_limits.iter().filter(|_| self.searches && data.is_some() && required.is_none());
@@ -108,6 +109,10 @@ impl<'a> RoundWeights<'a> {
         }
         if let (Some(moments), &[reader]) = (moments, &layer.readers[..]) {
             correct_bias(graph, reader, &problem.mean_errors(&rounded, moments));
+        }
+        for &reader in layer.readers.iter().filter(|&&reader| self.config.rounds_only_weights(graph, reader)) {
+            let fact = Fact::Compressed(LayerForm::WeightOnly);
+            context.applied_with(fact, graph[reader].name(), "weight-only, 8-bit weights");
         }
         let scales = if layer.grid.is_per_tensor() { rounded.scales[..1].to_vec() } else { rounded.scales };
         let grid = Grid::new(layer.grid.storage(), layer.grid.granularity(), scales, layer.grid.zero_points().to_vec());
