@@ -18,6 +18,9 @@ pub(crate) fn convert(tensor: &Tensor, elem: &ElemType) -> Result<Tensor> {
         };
     }
     let (low, high) = stored_range(elem);
+    if !is_real && tensor.dtype() == elem.dtype() && stored_range(tensor.elem()) == (low, high) {
+        return tensor.with_elem(elem.clone()).map_err(Error::data);
+    }
     let values: Vec<i128> = match tensor.dtype() {
         _ if is_real => tensor.to_f64().into_iter().map(|value| whole(value, elem)).collect::<Result<_>>()?,
         DType::U64 => tensor.to_i64().into_iter().map(|bits| (bits as u64).into()).collect(),
