@@ -7,6 +7,9 @@ use qcc_ir::{Graph, NodeId, Value};
 
 use super::Model;
 
+/// The axis of time in the caches of `GroupQueryAttention`.
+const PICKED_AXIS: usize = 2;
+
 /// An output that returns as an input, by their positions.
 #[derive(Clone, Debug)]
 pub(crate) struct StatePair {
@@ -24,6 +27,8 @@ pub(crate) struct Cache {
     pub joined: Value,
     /// What a run adds.
     pub new: Value,
+    /// Its axis of time. It differs from `axis` only by an axis of size 1.
+    pub new_axis: usize,
     /// The axis of `joined` that grows.
     pub axis: usize,
     /// For each axis of `joined`, the input's.
@@ -114,7 +119,7 @@ pub(crate) fn state_pairs(graph: &Graph) -> Vec<StatePair> {
         if let Some((input, cache)) = cache_of(graph, output)
             && pairs.iter().all(|pair| pair.input != input && pair.output != output)
             // An output that only joins two inputs is no cache: a cache is read.
-            && graph.use_count(cache.joined) > 1
+            && is_read(graph, graph.outputs()[output].value, cache.joined)
             && graph.ty(cache.joined).rank() >= 3
         {
             pairs.push(StatePair { output, input, is_declared: false, cache: Some(cache) });
@@ -124,17 +129,27 @@ pub(crate) fn state_pairs(graph: &Graph) -> Vec<StatePair> {
     pairs
 }
 
+/// Whether anything else uses `output`, `joined` or a value on the way between them.
+fn is_read(graph: &Graph, output: Value, joined: Value) -> bool {
+    let earlier = |&value: &Value| graph[value.node()].operand(0).filter(|_| value != joined);
+    std::iter::successors(Some(output), earlier).any(|value| graph.use_count(value) > 1)
+}
+
 /// The input that this output is a longer copy of.
 fn cache_of(graph: &Graph, output: usize) -> Option<(usize, Cache)> {
     let (joined, output_axes) = before_conversions(graph, graph.outputs()[output].value);
     let concat = joining(graph, joined)?;
-    let axis = graph[concat].op_as::<Concat>()?.axis;
-    let (past, input_axes) = before_conversions(graph, graph[concat].operand(0)?);
+    let new_axis = graph[concat].op_as::<Concat>()?.axis;
+    let axis = if concat == joined.node() { new_axis } else { PICKED_AXIS };
+    let (past, mut input_axes) = before_conversions(graph, graph[concat].operand(0)?);
+    input_axes.swap(axis, new_axis);
     let input = graph.inputs().iter().position(|&input| input == past)?;
-    let returns_alike = output_axes.iter().enumerate().all(|(outer, &inner)| input_axes[inner] == outer);
     let ty = graph.ty(past);
+    let is_alike = |a: usize, b: usize| a == b || (ty.shape[a].is(1) && ty.shape[b].is(1));
+    let returns_alike = output_axes.iter().enumerate().all(|(outer, &inner)| is_alike(input_axes[inner], outer));
     let grows = ty.shape[input_axes[axis]].fixed().is_none() && (ty.elem.is_float() || ty.elem.is_quantized());
-    (returns_alike && grows).then_some((input, Cache { joined, new: graph[concat].operand(1)?, axis, input_axes }))
+    (returns_alike && grows)
+        .then_some((input, Cache { joined, new: graph[concat].operand(1)?, new_axis, axis, input_axes }))
 }
 
 /// The concat of the past and the new that `value` is.
@@ -149,7 +164,10 @@ fn joining(graph: &Graph, value: Value) -> Option<NodeId> {
     let [_, _, Some(zeros)] = *graph[concat.node()].operands() else { return None };
     let filler = graph[zeros.node()].operand(0).filter(|_| graph.producer::<Expand>(zeros).is_some());
     let is_zero = graph.known(filler.unwrap_or(zeros))?.to_f32().iter().all(|&x| x == 0.0);
-    (is_zero && graph.producer(concat) == Some(&Concat::new(2))).then_some(concat.node())
+    // Clean-up may have swapped a single head with time.
+    let (axis, shape) = (graph.producer::<Concat>(concat)?.axis, &graph.ty(concat).shape);
+    let is_time = shape.len() == 4 && (axis == PICKED_AXIS || (axis == 1 && shape[PICKED_AXIS].is(1)));
+    (is_zero && is_time).then_some(concat.node())
 }
 
 /// What `value` is a transposed or converted copy of and, for each of its own axes, that one's.
@@ -157,7 +175,7 @@ fn before_conversions(graph: &Graph, mut value: Value) -> (Value, Vec<usize>) {
     let mut axes: Vec<_> = (0..graph.ty(value).rank()).collect();
     while let Some(source) = graph[value.node()].operand(0) {
         let node = &graph[value.node()];
-        if let Some(transpose) = node.op_as::<Transpose>() {
+        if let Some(transpose) = Transpose::behind(graph, value) {
             axes.iter_mut().for_each(|axis| *axis = transpose.perm[*axis]);
         } else if !(node.is::<Cast>() || node.is::<Quantize>() || node.is::<Dequantize>() || node.is::<Requantize>()) {
             break;

@@ -1,6 +1,10 @@
 //! `transpose`.
 
-use crate::{Backward, Call, Entry, Error, Gradients, OpError, Operator, Role, Signature, Tensors, Types, attributes};
+use crate::ops::Reshape;
+use crate::{
+    Backward, Call, Dim, Entry, Error, Gradients, Graph, OpError, Operator, Role, Signature, Tensors, Types, Value,
+    attributes,
+};
 
 /// Reorders axes.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,6 +32,20 @@ impl Transpose {
         let mut perm: Vec<_> = (0..self.perm.len()).collect();
         perm.sort_by_key(|&axis| self.perm[axis]);
         Self { perm }
+    }
+
+    /// The transpose that gives `value`. Clean-up writes one that moves only axes of size 1 as a reshape, which counts.
+    pub fn behind(graph: &Graph, value: Value) -> Option<Self> {
+        if let Some(transpose) = graph.producer::<Self>(value) {
+            return Some(transpose.clone());
+        }
+        graph.producer::<Reshape>(value)?;
+        let (before, after) = (&graph.ty(graph[value.node()].operand(0)?).shape, &graph.ty(value).shape);
+        let (ones, others): (Vec<_>, Vec<_>) = (0..before.len()).partition(|&axis| before[axis].is(1));
+        let (mut ones, mut others) = (ones.into_iter(), others.into_iter());
+        let source = |dim: &Dim| if dim.is(1) { ones.next() } else { others.next().filter(|&it| before[it] == *dim) };
+        let perm: Vec<_> = after.iter().map(source).collect::<Option<_>>()?;
+        (perm.len() == before.len()).then_some(Self { perm })
     }
 }
 

@@ -5,7 +5,7 @@ use qcc_ir::ops::Clip;
 use qcc_ir::settings::Settings;
 use qcc_ir::{DType, Dim, Graph, Registry, Tensor, TensorType, text};
 
-const SAMPLE: &str = r#"qir 1
+const SAMPLE: &str = r#"qir 2
 rounding fixed-point
 meta note = "two\nlines"
 annotate y {weight_bits=4, range=[-1.0, 2.5]}

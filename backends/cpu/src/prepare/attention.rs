@@ -140,7 +140,7 @@ impl Source {
     }
 
     fn untransposed(self, graph: &Graph) -> Option<Self> {
-        let transpose = graph.producer::<Transpose>(self.value).filter(|transpose| transpose.perm[3] == 3)?;
+        let transpose = Transpose::behind(graph, self.value).filter(|transpose| transpose.perm[3] == 3)?;
         Some(Self { value: graph[self.value.node()].operand(0)?, axes: self.axes.map(|axis| transpose.perm[axis]) })
     }
 

@@ -1,6 +1,7 @@
 //! A model as a stream runs it: the state first among the inputs and last among the outputs, and caches time-first.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use qcc_ir::diagnostic::Result;
 use qcc_ir::ops::{Cast, Concat, Dequantize, Gather, Input, Quantize, Requantize, Transpose};
@@ -22,7 +23,7 @@ impl Holding {
         let ty = graph.ty(graph.inputs()[pair.input]);
         let (perm, held_elem) = match &pair.cache {
             Some(cache) => {
-                let perm = time_first(cache).perm.iter().map(|&axis| cache.input_axes[axis]).collect();
+                let perm = time_first(cache, cache.axis).perm.iter().map(|&axis| cache.input_axes[axis]).collect();
                 (perm, graph.ty(cache.joined).elem.clone())
             }
             None => ((0..ty.rank()).collect::<Vec<_>>(), ty.elem.clone()),
@@ -59,9 +60,9 @@ impl Holding {
     }
 }
 
-fn time_first(cache: &Cache) -> Transpose {
-    let others = (0..cache.input_axes.len()).filter(|&axis| axis != cache.axis);
-    Transpose::new([cache.axis].into_iter().chain(others).collect::<Vec<_>>())
+fn time_first(cache: &Cache, time: usize) -> Transpose {
+    let others = (0..cache.input_axes.len()).filter(|&axis| axis != time);
+    Transpose::new([time].into_iter().chain(others).collect::<Vec<_>>())
 }
 
 /// The graph for a stream. With `only_last`, its one other output is the last position of that output.
@@ -77,8 +78,8 @@ pub(super) fn rearranged(source: &Graph, pairs: &[StatePair], only_last: Option<
             .insert(input.node(), Values::from_elem(holding.add_input_of(&mut graph, name, held[held.len() - 1])?, 1));
     }
     for &input in source.inputs() {
-        if !copies.contains_key(&input.node()) {
-            copies.insert(input.node(), graph.copy_node(source, input.node(), Default::default())?);
+        if let Entry::Vacant(copy) = copies.entry(input.node()) {
+            copy.insert(graph.copy_node(source, input.node(), Default::default())?);
         }
     }
 
@@ -90,10 +91,10 @@ pub(super) fn rearranged(source: &Graph, pairs: &[StatePair], only_last: Option<
         let name = source[id].name();
         let results = match caches.get(&id) {
             Some(&(number, cache)) => {
-                let new = graph.add(name, time_first(cache), &[copy(cache.new)])?;
+                let new = graph.add(name, time_first(cache, cache.new_axis), &[copy(cache.new)])?;
                 let joined = graph.add(name, Concat::new(0), &[held[number], new])?;
                 grown.insert(number, joined);
-                Values::from_elem(graph.add(name, time_first(cache).inverse(), &[joined])?, 1)
+                Values::from_elem(graph.add(name, time_first(cache, cache.axis).inverse(), &[joined])?, 1)
             }
             None => graph.copy_node(source, id, source[id].operands().iter().map(|slot| slot.map(copy)).collect())?,
         };
