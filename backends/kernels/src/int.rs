@@ -10,7 +10,9 @@ mod direct;
 mod dot;
 mod filter;
 mod gather;
+pub(crate) mod lanes;
 mod limit;
+mod lines;
 mod memory;
 mod panels;
 mod product;
@@ -99,7 +101,7 @@ impl Conv {
         } else {
             None
         };
-        let method = special.or_else(|| Direct::new(isa, filter, codes, class, narrow).map(Method::Direct))?;
+        let method = special.or_else(|| Direct::new(isa, filter, codes, window, class, narrow).map(Method::Direct))?;
         let shape = [window.kernel, window.stride, window.dilation];
         Some(Self { isa, method, codes, inputs: filter.inputs, outputs: filter.outputs, shape })
     }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use qcc_ir::diagnostic::Result;
-use qcc_ir::ops::{Conv, ConvTranspose, MatMul, ShapeOf};
+use qcc_ir::ops::{Attention, Conv, ConvTranspose, MatMul, ShapeOf};
 use qcc_ir::{Graph, NodeId, Value};
 
 use super::sampler::Calibration;
@@ -46,13 +46,16 @@ impl Work {
         graph.ty(value).element_count().or(self.seen.get(&value).copied()).unwrap_or(1)
     }
 
-    /// How many multiply-adds the node does, if it is a convolution or a matrix product.
+    /// How many multiply-adds the node does, if it is a convolution, a matrix product or attention.
     pub fn multiply_adds(&self, graph: &Graph, id: NodeId) -> usize {
         let node = &graph[id];
         let (Some(data), Some(weights)) = (node.operand(0), node.operand(1)) else { return 0 };
         let shape = graph.ty(weights).fixed_shape().unwrap_or_default();
         let (count, for_each) = if node.is::<MatMul>() {
             (id.value(), graph.ty(data).shape.last().and_then(|depth| depth.fixed()).unwrap_or(USUAL_DEPTH))
+        } else if node.is::<Attention>() {
+            let row: usize = graph.ty(weights).shape[2..].iter().map(|size| size.fixed().unwrap_or(1)).product();
+            (id.value(), 2 * self.values(graph, weights) / row.max(1))
         } else if node.is::<Conv>() {
             (id.value(), shape.iter().skip(1).product())
         } else if node.is::<ConvTranspose>() {

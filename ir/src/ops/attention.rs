@@ -23,9 +23,12 @@ pub struct Attention {
     pub scale: f32,
     /// What a boolean mask adds where it is false.
     pub fill: f32,
+    /// 8 or 16 lets a back end multiply float operands as integers of that width, with ranges that it takes as it
+    /// runs. 0 does not. The reference never does.
+    pub bits: usize,
 }
 
-attributes!(Attention { scale, fill });
+attributes!(Attention { scale, fill, bits });
 
 impl Default for Attention {
     fn default() -> Self {
@@ -42,7 +45,7 @@ impl Attention {
 
     /// Attention with this `scale`, whose boolean mask adds `fill`.
     pub fn new(scale: f32, fill: f32) -> Self {
-        Self { scale, fill }
+        Self { scale, fill, bits: 0 }
     }
 
     /// The integer form's softmax and store, for the grids of the query, the key and the value.
@@ -82,6 +85,7 @@ impl Operator for Attention {
         let has_four_axes = [query, key, value].iter().all(|ty| ty.rank() == 4);
         ensure!(has_four_axes, "its query, key and value should each be [batch, position, head, width]");
         ensure!(self.scale > 0.0 && self.scale.is_finite(), "its scale should be positive, but is {}", self.scale);
+        ensure!([0, 8, 16].contains(&self.bits), "its bits should be 0, 8 or 16, but are {}", self.bits);
         if !query.elem.is_quantized() {
             signature.float(0)?;
         }

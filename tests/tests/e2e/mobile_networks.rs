@@ -54,7 +54,7 @@ fn a_weight_only_convolution_is_rounded_on_the_samples() {
 #[test]
 fn a_repair_takes_float_where_16_bits_would_be_slower() {
     let graph = parse(
-        "%x = input : f32[1,32,32,32] %w = const : f32[32,5,5,1] = seeded(1) %v = const : f32[32,5,5,1] = seeded(2)
+        "%x = input : f32[1,32,32,32] %w = const : f32[32,7,7,1] = seeded(1) %v = const : f32[32,7,7,1] = seeded(2)
          %a = conv(%x, %w) {groups=32} %y = conv(%a, %v) {groups=32} output y = %y",
     );
     let quantized = quantize(&graph, &on_seeded(&graph, 8).min_sqnr(41.0));

@@ -2,8 +2,8 @@
 
 mod attention;
 mod blocks;
-mod control;
 mod caches;
+mod control;
 mod elementwise;
 mod executor;
 mod fused;

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::choose::{Choice, choose};
 use super::gather::Gather;
+use super::lines::Lines;
 use super::panels::{Panels, Rows};
 use super::split::{Split, pieces};
 use super::store::{Block, Sink};
@@ -24,6 +25,8 @@ const NARROW_GROUP: usize = 32;
 pub(super) struct Direct {
     panels: Panels,
     gather: Gather,
+    /// What takes the place of gathering, where it pays.
+    lines: Option<Lines>,
     blocks: Vec<Columns>,
     /// The most sums in a row of any block.
     block_width: usize,
@@ -49,8 +52,18 @@ struct Wide {
 
 impl Direct {
     /// `narrow` says that every result fits an `i32`.
-    pub fn new(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeClass, narrow: bool) -> Option<Self> {
+    pub fn new(
+        isa: Isa,
+        filter: &Filter<'_>,
+        codes: Codes,
+        window: &Window,
+        class: SizeClass,
+        narrow: bool,
+    ) -> Option<Self> {
         let Choice { kernel, row_nanos, .. } = choose(isa, filter, codes, class, narrow);
+        let lines = Lines::new(isa, kernel, filter, codes, window).filter(|_| narrow && class != SizeClass::FewRows);
+        let padded = lines.as_ref().map(|lines| lines.padded(filter, window.kernel[0]));
+        let filter = &Filter { weights: padded.as_deref().unwrap_or(filter.weights), ..*filter };
         let (depth, group_outputs) = (filter.depth(), filter.outputs / filter.groups);
         let mut panels = Panels::new(kernel, depth, filter.groups, group_outputs);
         let gather = Gather::new(isa, codes, kernel.form, filter, panels.depth());
@@ -95,11 +108,15 @@ impl Direct {
             // The last group's vectors run past its columns.
             block_width = BLOCK_COLUMNS + kernel.lanes;
         }
-        Some(Self { panels, gather, blocks, block_width, narrow_group, row_nanos, wide })
+        Some(Self { panels, gather, lines, blocks, block_width, narrow_group, row_nanos, wide })
     }
 
     pub fn name(&self) -> String {
-        let notes = [(self.panels.has_remainder(), " + remainder"), (self.wide.is_some(), " in parts")];
+        let notes = [
+            (self.lines.is_some(), " in place"),
+            (self.panels.has_remainder(), " + remainder"),
+            (self.wide.is_some(), " in parts"),
+        ];
         notes.into_iter().filter(|note| note.0).fold(self.panels.kernel().name.to_owned(), |name, note| name + note.1)
     }
 
@@ -111,9 +128,10 @@ impl Direct {
             let (rows, blocks) = split.task(task);
             // SAFETY: no two tasks share a row's block.
             unsafe {
-                match self.narrow_group {
-                    None => self.work(window, x, rows, &self.blocks[blocks], &sink, scratch),
-                    Some(_) => self.work_on_groups(window, x, rows, &self.blocks[blocks], &sink, scratch),
+                match (&self.lines, self.narrow_group) {
+                    (Some(lines), _) => self.work_in_place(lines, window, x, rows, &sink, scratch),
+                    (None, None) => self.work(window, x, rows, &self.blocks[blocks], &sink, scratch),
+                    (None, Some(_)) => self.work_on_groups(window, x, rows, &self.blocks[blocks], &sink, scratch),
                 }
             }
         });
@@ -168,6 +186,40 @@ impl Direct {
                     unsafe { sink.write(place, sums) };
                 }
             }
+        }
+    }
+
+    /// [`Self::work`] on windows where they lie. Such a layer has one block.
+    ///
+    /// # Safety
+    /// As for [`Self::work`].
+    unsafe fn work_in_place(
+        &self,
+        lines: &Lines,
+        window: &Window,
+        x: &[u8],
+        mut rows: Range<usize>,
+        sink: &Sink<'_>,
+        scratch: &mut Scratch,
+    ) {
+        let [block] = &self.blocks[..] else { unreachable!("few outputs are stored together") };
+        let (stride, width) = (self.block_width, window.output[1]);
+        let fitting = BLOCK_SUMS / stride;
+        let most = if width <= fitting { fitting / width * width } else { fitting / 24 * 24 };
+        let buffer_len = lines.buffer_len(window, most);
+        let mut carver = scratch.carve(Scratch::bytes_for::<u8>(buffer_len) + Scratch::bytes_for::<i32>(most * stride));
+        let (buffer, sums) = (carver.take(buffer_len), carver.take::<i32>(most * stride));
+        while !rows.is_empty() {
+            // Only whole lines, or one part of a line.
+            let room = if rows.start.is_multiple_of(width) { most } else { most.min(width - rows.start % width) };
+            let (first, end) = (rows.start, rows.end.min(rows.start + room));
+            while rows.start < end {
+                let x = lines.rows(window, x, rows.start..end, buffer);
+                self.panels.multiply(block.panels.clone(), &x, &mut sums[(rows.start - first) * stride..], stride);
+                rows.start += x.count;
+            }
+            // SAFETY: the caller owns these rows.
+            unsafe { sink.write(Block { rows: first..end, columns: block.outputs.clone(), stride }, sums) };
         }
     }
 

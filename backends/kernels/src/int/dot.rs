@@ -8,6 +8,8 @@ mod check;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+mod spread;
 #[cfg(any(target_arch = "x86_64", test))]
 mod vnni;
 #[cfg(target_arch = "x86_64")]
@@ -15,6 +17,8 @@ mod x86;
 
 #[cfg(target_arch = "x86_64")]
 pub(super) use x86::add_remainder;
+
+pub(super) use spread::Spread;
 
 use super::limit::Limit;
 use super::shuffled;
@@ -43,6 +47,8 @@ impl Form {
 
 /// Writes one term for each of `rows` rows: see [`Kernel::row_terms`].
 pub(super) type RowTerms = unsafe fn(x: &[i16], stride: usize, depth: usize, terms: &mut [i32]);
+
+pub(super) type RunSpread = unsafe fn(&Job<'_>, &Spread<'_>);
 
 /// An inner loop, and what it asks of its operands.
 ///
@@ -83,6 +89,14 @@ impl Kernel {
             crate::InstructionSet::NeonI8mm => &neon::KERNELS,
             _ => &portable::KERNELS,
         }
+    }
+
+    /// The form of this kernel that takes a [`Spread`], if it has one, and whether that takes a twin.
+    pub fn spread(&'static self) -> Option<(RunSpread, bool)> {
+        #[cfg(target_arch = "x86_64")]
+        return vnni::x86::spread(self);
+        #[cfg(not(target_arch = "x86_64"))]
+        None
     }
 
     /// Those that take words on both sides.

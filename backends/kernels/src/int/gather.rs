@@ -58,7 +58,7 @@ impl Gather {
 
     /// Whether [`Self::rows`] gives the input itself.
     pub fn is_free(&self, window: &Window) -> bool {
-        self.is_matrix(window) && self.flip == 0 && self.form.size() == 1
+        self.is_matrix(window) && self.flip == 0 && self.form.size() == self.code_size
     }
 
     /// The bytes between rows.
@@ -82,7 +82,7 @@ impl Gather {
         buffer: &'a mut [u8],
     ) -> &'a [u8] {
         if self.is_free(window) {
-            return &x[pixels.start * self.depth..];
+            return &x[pixels.start * self.depth * self.code_size..];
         }
         dispatch!(narrow self.isa, gather(self, window, Source::Pixels(x, pixels), group, &mut *buffer));
         buffer

@@ -5,13 +5,15 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::dot::{Form, Job, Kernel};
+use super::dot::{Form, Job, Kernel, RunSpread, Spread};
 use super::limit::{self, Extra, pad_columns};
 use super::memory::Memory;
 use super::shuffled;
 
 /// The most columns in a panel of any kernel.
 const WIDEST: usize = 32;
+
+const LEAST_ROWS_FOR_TWINS: usize = 24;
 
 /// Rows of activations in the form that a kernel wants.
 #[derive(Clone, Copy)]
@@ -22,11 +24,14 @@ pub(super) struct Rows<'a> {
     pub count: usize,
     /// From [`Panels::row_terms`].
     pub terms: &'a [i32],
+    /// How many equal pieces a row is in, and the bytes between them. Only a kernel that spreads takes several.
+    pub lines: [usize; 2],
 }
 
 /// A list of panels of one depth, for a kernel that this CPU can run.
 pub(super) struct Panels {
     kernel: &'static Kernel,
+    spread: Option<(RunSpread, bool)>,
     /// The weights in a column, before padding.
     terms: usize,
     depth: usize,
@@ -56,7 +61,7 @@ impl Panels {
         let widths = (0..columns).step_by(kernel.width()).map(|first| kernel.width().min(columns - first));
         let step_bytes: usize = widths.map(|width| kernel.step_bytes(width.next_multiple_of(kernel.lanes))).sum();
         let memory = Memory::new(sets * depth / kernel.step * step_bytes);
-        Self { kernel, terms, depth, memory, used: 0, panels: Vec::new(), extras: Vec::new() }
+        Self { kernel, spread: kernel.spread(), terms, depth, memory, used: 0, panels: Vec::new(), extras: Vec::new() }
     }
 
     pub fn kernel(&self) -> &'static Kernel {
@@ -127,7 +132,7 @@ impl Panels {
             // SAFETY: this CPU can run the kernel, and the function checks its own bounds.
             unsafe { row_terms(cast_slice(x), stride / 2, self.depth(), &mut terms[..count.next_multiple_of(4)]) };
         }
-        Rows { bytes: x, stride, count, terms }
+        Rows { bytes: x, stride, count, terms, lines: [1, 0] }
     }
 
     /// Writes the sums of `x` times `panels`, side by side, in rows that are `stride` apart.
@@ -148,13 +153,16 @@ impl Panels {
     ) {
         let (kernel, depth, last_row) = (self.kernel, self.depth, x.count.checked_sub(1).expect("at least one row"));
         assert!(part.start <= part.end && part.end <= depth && (part.start == 0 || kernel.limit.is_none()));
-        assert!(last_row * x.stride + depth * kernel.form.size() <= x.bytes.len());
+        let [lines, line_stride] = x.lines;
+        let line_len = if lines == 1 { depth } else { depth / lines };
+        assert!(lines == 1 || (self.spread.is_some() && part.len() == depth && line_len.is_multiple_of(kernel.step)));
+        assert!(last_row * x.stride + (lines - 1) * line_stride + line_len * kernel.form.size() <= x.bytes.len());
         assert!(last_row * stride + stride <= sums.len() && (kernel.row_terms.is_none() || x.count <= x.terms.len()));
         let mut job = Job {
             x: x.bytes[part.start * kernel.form.size()..].as_ptr(),
             x_stride: x.stride,
             rows: x.count,
-            steps: part.len() >> kernel.step.trailing_zeros(),
+            steps: part.len().min(line_len) >> kernel.step.trailing_zeros(),
             weights: std::ptr::null(),
             full: true,
             start: &[],
@@ -164,13 +172,25 @@ impl Panels {
             ahead: std::ptr::null(),
         };
         let (packed, mut room) = (self.memory.as_ptr(), stride);
-        for panel in &self.panels[panels] {
-            room = room.checked_sub(panel.width).expect("the panels fit a row of sums");
-            job.weights = packed.wrapping_add(panel.offset + part.start * panel.width * kernel.weight_size);
-            job.ahead = job.weights.wrapping_add(panel.bytes);
+        let weights = |panel: &Panel| packed.wrapping_add(panel.offset + part.start * panel.width * kernel.weight_size);
+        // A few rows wait for memory, which one stream of weights uses best.
+        let takes_twins = self.spread.is_some_and(|(_, twins)| twins) && x.count >= LEAST_ROWS_FOR_TWINS;
+        let mut panels = self.panels[panels].iter().peekable();
+        while let Some(panel) = panels.next() {
+            let twin = panels.next_if(|next| takes_twins && [panel.width, next.width] == [kernel.width(); 2]);
+            let width = panel.width + twin.map_or(0, |twin| twin.width);
+            room = room.checked_sub(width).expect("the panels fit a row of sums");
+            job.weights = weights(panel);
+            job.ahead = weights(twin.unwrap_or(panel)).wrapping_add(panel.bytes);
             (job.full, job.start) = (panel.width > kernel.lanes, &panel.start);
-            // SAFETY: this CPU can run the kernel, `push` wrote the panel for it, and the assertions cover the rest.
-            unsafe { (kernel.run)(&job) };
+            let twin = twin.map(|twin| (weights(twin), &twin.start[..]));
+            // SAFETY: this CPU can run the kernel, `push` wrote the panels for it, and the assertions cover the rest.
+            unsafe {
+                match self.spread {
+                    Some((run, _)) if lines > 1 || twin.is_some() => run(&job, &Spread { lines, line_stride, twin }),
+                    _ => (kernel.run)(&job),
+                }
+            }
             #[cfg(target_arch = "x86_64")]
             if self.has_remainder() {
                 for (eighth, extras) in panel.extras.iter().enumerate().filter(|(_, extras)| !extras.is_empty()) {
@@ -179,7 +199,7 @@ impl Panels {
                     unsafe { super::dot::add_remainder(&self.extras[extras.clone()], x, sums, stride) };
                 }
             }
-            job.sums = job.sums.wrapping_add(panel.width);
+            job.sums = job.sums.wrapping_add(width);
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Turns blocks of exact sums into results.
 #![allow(unsafe_code)]
 
-mod bytes;
+mod fast;
+mod narrowing;
 mod requantize;
 mod scaled_rows;
 

@@ -131,6 +131,48 @@ four_bytes!(Avx512, Avx512Vnni, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni",
     std::arch::x86_64::_mm512_dpbusd_epi32(sums, x, weights)
 });
 
+/// [`TwoWords`] in VNNI's one instruction.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy)]
+pub(crate) struct FusedWords(pub FourBytes<super::Avx512>);
+
+#[cfg(target_arch = "x86_64")]
+impl LaneDot for FusedWords {
+    type S = super::Avx512;
+
+    #[inline(always)]
+    fn simd(self) -> Self::S {
+        self.0.simd()
+    }
+
+    #[inline(always)]
+    fn add(self, sums: Bits<Self>, x: Bits<Self>, weights: Bits<Self>) -> Bits<Self> {
+        // SAFETY: `self` proves the features.
+        unsafe { vpdpwssd(sums, x, weights) }
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        self.0.enter(kernel)
+    }
+}
+
+/// The compiler would split the intrinsic into a multiply and an addition.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn vpdpwssd(mut sums: Bits<FusedWords>, x: Bits<FusedWords>, weights: Bits<FusedWords>) -> Bits<FusedWords> {
+    // SAFETY: an enabled instruction on registers alone.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {}, {}, {}",
+            inout(zmm_reg) sums, in(zmm_reg) x, in(zmm_reg) weights,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
 #[cfg(target_arch = "aarch64")]
 four_bytes!(Neon, NeonDot | NeonI8mm, "neon,dotprod", |sums, x, weights| {
     [sdot(sums[0], x[0], weights[0]), sdot(sums[1], x[1], weights[1])]

@@ -1,14 +1,16 @@
 //! Masked attention in float, a tile of queries and keys at a time, so that the matrix of scores is never stored.
 
 mod few_queries;
+mod rounded;
 
 use std::ops::Range;
 
 use super::reduce::greatest;
-use super::softmax::exponentiate;
+use super::softmax::{NEGLIGIBLE, exponentiate};
 use crate::Isa;
 use crate::float::pack::packed_len;
 use crate::float::product::{PANEL, Product};
+use crate::int::lanes::LaneKernel;
 use crate::pool::{Pool, Scratch, Tile};
 use crate::simd::{Floats, Simd, dispatch, map_lanes, math};
 
@@ -169,6 +171,28 @@ impl Attention {
             dispatch!(isa, attend(self, operands, visible, [sequence, head], tile, scratch));
         });
     }
+
+    /// Whether [`Self::run_rounded`] would save time. Rounding the keys and values must pay for itself.
+    pub fn gains_by_rounding(&self, isa: Isa, bits: usize) -> bool {
+        self.shape.queries.min(self.shape.keys) >= rounded::LEAST_POSITIONS && LaneKernel::new(isa, bits).is_some()
+    }
+
+    /// Like [`Self::run`], with both products on codes of 8 or 16 `bits` if `isa` has a kernel for those.
+    pub fn run_rounded(
+        &self,
+        isa: Isa,
+        bits: usize,
+        operands: [&[f32]; 3],
+        visible: Visible<'_>,
+        out: &mut [f32],
+        pool: &mut Pool,
+    ) {
+        let Some(kernel) = LaneKernel::new(isa, bits) else { return self.run(isa, operands, visible, out, pool) };
+        let job = rounded::Job::new(self, kernel, bits, operands, visible);
+        self.shape.for_each_head(out, 1, pool, |sequence, head, tile, scratch| {
+            job.run(isa, [sequence, head], tile, scratch);
+        });
+    }
 }
 
 #[inline(always)]
@@ -233,7 +257,7 @@ fn attend<S: Simd>(
                     map_lanes!(simd: S, in place sums, | | sums * fading);
                     totals[row] *= fading.fold(|first, _| first);
                 }
-                totals[row] += exponentiate(simd, scores, best[row]);
+                totals[row] += exponentiate(simd, scores, best[row], NEGLIGIBLE);
             }
             let product = Product::of_matrices([height, len, value_width], block, value_width);
             product.run_here(simd, [scores, &packed_values[first * value_width..]], sums, first > 0);

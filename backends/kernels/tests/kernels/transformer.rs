@@ -103,7 +103,11 @@ fn attention_obeys_either_kind_of_mask_at_any_size() {
         }
         let attention = Attention { shape, scale: 0.3, layout: KeyLayout::dense(shape) };
         let visible = Visible { mask: Some(Mask { values, strides }), ends: &[] };
-        check(&want, 1e-5, |isa, out, pool| attention.run(isa, [&query, &key, &value], visible, out, pool));
+        let operands = [&query[..], &key, &value];
+        check(&want, 1e-5, |isa, out, pool| attention.run(isa, operands, visible, out, pool));
+        for (bits, tolerance) in [(8, 0.06), (16, 4e-3)] {
+            check(&want, tolerance, |isa, out, pool| attention.run_rounded(isa, bits, operands, visible, out, pool));
+        }
     }
 }
 

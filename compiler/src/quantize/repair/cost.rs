@@ -36,8 +36,9 @@ impl Costs<'_> {
             (Arithmetic::Bytes, false) => 1.0,
             (Arithmetic::Dynamic, false) => 1.4,
             (Arithmetic::Words, false) => 1.8,
-            (Arithmetic::Float, false) => 3.0,
+            (Arithmetic::Float, false) => 3.2,
             (Arithmetic::Bytes, true) => 3.0,
+            (Arithmetic::Words, true) if self.slides(id) => 4.0,
             (Arithmetic::Words, true) => 12.0,
             (_, true) => 8.0,
         };
@@ -46,6 +47,12 @@ impl Costs<'_> {
             Arithmetic::Words | Arithmetic::Dynamic => 30.0,
         };
         for_a_product * self.work.multiply_adds(self.graph, id) as f64 + for_a_result * self.values(id.value())
+    }
+
+    /// Whether a depthwise convolution has one of the windows that have a fast kernel.
+    fn slides(self, id: NodeId) -> bool {
+        let shape = self.graph[id].operand(1).and_then(|weights| self.graph.ty(weights).fixed_shape());
+        matches!(shape.as_deref(), Some([_, 3, 3, 1] | [_, 5, 5, 1]))
     }
 
     pub fn conversion(self, value: Value) -> f64 {

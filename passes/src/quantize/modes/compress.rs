@@ -12,7 +12,7 @@ use super::narrow::{self, Narrow, Outcome};
 use super::noise::{Ranges, Trial};
 use super::rounding::Format;
 use super::row_sample::{RowSamples, sample_rows};
-use super::{smoothing, tied};
+use super::{attention, smoothing, tied};
 use crate::quantize::{Config, Sampler};
 use crate::{Context, Pass, PassError};
 
@@ -202,6 +202,21 @@ impl<'a> Compress<'a> {
         Ok(groups)
     }
 
+    /// A model with a cache keeps float attention, so that a stream gives what one whole run does.
+    fn attentions(&self, graph: &Graph) -> Result<Vec<attention::Rounded>, PassError> {
+        let (Compression::Measured(sampler), false) = (self.compression, keeps_a_cache(graph)) else {
+            return Ok(Vec::new());
+        };
+        let mut nodes = Vec::new();
+        for id in graph.live_order() {
+            if attention::is_float_attention(graph, id) && self.bits(graph, id).is_some() {
+                let is_raised = self.config.settings(graph, id).mode == Some(LayerMode::WeightOnly);
+                nodes.push((id, if is_raised { 16 } else { 8 }));
+            }
+        }
+        attention::choose(graph, &nodes, sampler)
+    }
+
     /// How the weights are rounded, for each layer that multiplies in blocks and each matmul that multiplies in float.
     fn weights(&self, graph: &Graph, groups: &[Group]) -> Result<HashMap<NodeId, Weights>, PassError> {
         let mut all = HashMap::new();
@@ -263,6 +278,7 @@ impl Pass for Compress<'_> {
         let is_half = matches!(self.compression, Compression::Fp16);
         let groups = if is_half { Vec::new() } else { self.groups(graph)? };
         let weights = self.weights(graph, &groups)?;
+        let attentions = self.attentions(graph)?;
         let mut edits = Edits::default();
         for Group { input, layers, widths, product } in &groups {
             if let Product::Dynamic(choice) = product {
@@ -282,6 +298,7 @@ impl Pass for Compress<'_> {
                 edits.store_small(graph, id, (!is_half).then_some(bits), is_symmetric, context)?;
             }
         }
+        attentions.iter().try_for_each(|attention| attention.apply(graph, context))?;
         Ok(edits.finish(graph)?)
     }
 }

@@ -1,5 +1,6 @@
 //! Quantizing that needs no calibrated ranges, and what a transformer needs before ranges are calibrated.
 
+mod attention;
 mod blocks;
 mod compress;
 mod covariance;

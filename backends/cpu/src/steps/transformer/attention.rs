@@ -59,6 +59,8 @@ struct Floats {
     mask: Option<MaskLayout>,
     last_key_strides: Option<[usize; 4]>,
     fill: f32,
+    /// The width of the codes that it multiplies, unless it multiplies floats.
+    bits: Option<usize>,
 }
 
 impl Floats {
@@ -71,9 +73,11 @@ impl Floats {
             op.axes[side].map(|axis| strides[axis] as usize)
         });
         let layout = KeyLayout { group: shape.heads / shapes[0][op.axes[0][2]], key, value };
+        let kernel = transformer::Attention { shape, scale: op.attention.scale, layout };
         Some(Self {
             isa: sizes.isa,
-            kernel: transformer::Attention { shape, scale: op.attention.scale, layout },
+            kernel,
+            bits: Some(op.attention.bits).filter(|&bits| bits > 0 && kernel.gains_by_rounding(sizes.isa, bits)),
             mask,
             last_key_strides: node.operand(AttentionInPlace::LAST_KEYS).map(|last| strides_over_scores(sizes, last)),
             fill: op.attention.fill,
@@ -127,7 +131,11 @@ impl Step for Floats {
             }
         }
         let operands = [0, 1, 2].map(|at| cast_slice(io.inputs[at]));
-        self.kernel.run(self.isa, operands, visible, cast_slice_mut(io.outputs[0]), io.pool);
+        let out = cast_slice_mut(io.outputs[0]);
+        match self.bits {
+            Some(bits) => self.kernel.run_rounded(self.isa, bits, operands, visible, out, io.pool),
+            None => self.kernel.run(self.isa, operands, visible, out, io.pool),
+        }
         Ok(())
     }
 }
@@ -146,7 +154,8 @@ pub(super) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
         return cx.planned(id, node.present_operands(), move |sizes| {
             let step = Floats::new(sizes, id, &op)?;
             let macs = macs(step.kernel.shape);
-            Some(Bound::new("f32 attention", step).macs(macs))
+            let name = step.bits.map_or("f32 attention".into(), |bits| format!("{bits}-bit attention"));
+            Some(Bound::new(name, step).macs(macs))
         });
     }
     let grids = [query.grid()?, key.grid()?, value.grid()?];

@@ -21,7 +21,7 @@ pub(super) fn is_exact(kernel: &'static Kernel) -> bool {
         let mut sums = vec![0; rows * columns];
         panels.multiply(
             0..1,
-            &Rows { bytes, stride: DEPTH * kernel.form.size(), count: rows, terms: &[] },
+            &Rows { bytes, stride: DEPTH * kernel.form.size(), count: rows, terms: &[], lines: [1, 0] },
             &mut sums,
             columns,
         );

@@ -84,7 +84,7 @@ pub(super) mod x86 {
     use std::sync::LazyLock;
 
     use super::{Job, Kernel, ROWS_256, ROWS_512, Step, Vnni, kernels};
-    use crate::int::dot::{check, panel};
+    use crate::int::dot::{RunSpread, Spread, check, panel, spread};
     use crate::{InstructionSet, Isa};
 
     // The rates are what `llvm-mca` gives these loops on Alder Lake and on Ice Lake.
@@ -106,6 +106,27 @@ pub(super) mod x86 {
             InstructionSet::Avx512Vnni if *AVX512_WORKS => Some(&AVX512),
             _ => None,
         }
+    }
+
+    pub(in crate::int::dot) fn spread(kernel: &'static Kernel) -> Option<(RunSpread, bool)> {
+        let all: [(_, RunSpread, _); 3] = [
+            (&AVX[0], avx_spread, false),
+            (&AVX512[0], avx512_spread::<false>, true),
+            (&AVX512[1], avx512_spread::<true>, true),
+        ];
+        all.into_iter().find(|(own, ..)| std::ptr::eq(*own, kernel)).map(|(_, run, twins)| (run, twins))
+    }
+
+    #[target_feature(enable = "avx2,avxvnni")]
+    unsafe fn avx_spread(job: &Job<'_>, spread: &Spread<'_>) {
+        // SAFETY: the caller vouches for the job.
+        unsafe { spread::panels::<Step<__m256i, false>, ROWS_256, false>(job, spread) }
+    }
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+    unsafe fn avx512_spread<const WORDS: bool>(job: &Job<'_>, spread: &Spread<'_>) {
+        // SAFETY: the caller vouches for the job.
+        unsafe { spread::panels::<Step<__m512i, WORDS>, ROWS_512, true>(job, spread) }
     }
 
     #[target_feature(enable = "avx2,avxvnni")]

@@ -1,6 +1,6 @@
 //! The store for grids that are known beforehand.
 
-use super::bytes::{ByteRange, rounded, sloped};
+use super::fast::{Fast, rounded, sloped};
 use super::{Run, Runs, Sum};
 use crate::simd::{Simd, dispatch, map_lanes};
 use crate::{Decoder, Encoder, Isa, Scaling, Storage};
@@ -31,7 +31,7 @@ pub(super) struct Scaled {
     /// Applies to what `then` gives.
     pub result: Encoder,
     pub then: Then,
-    fast: Option<ByteRange>,
+    fast: Option<Fast>,
 }
 
 /// What happens to a scaled sum before it is encoded.
@@ -157,7 +157,7 @@ impl Requantizer {
     #[inline(always)]
     pub(super) fn write(&self, runs: Runs<'_, i32>, residual: &[u8]) {
         match &self.method {
-            Method::Scaled(scaled @ Scaled { fast: Some(range), .. }) => range.write(scaled, runs, residual),
+            Method::Scaled(scaled @ Scaled { fast: Some(fast), .. }) => fast.write(scaled, runs, residual),
             _ => self.write_plainly(runs, residual),
         }
     }
@@ -192,7 +192,7 @@ impl std::fmt::Debug for Requantizer {
 
 impl Scaled {
     fn new(isa: Isa, multipliers: Vec<f32>, result: Encoder, then: Then) -> Self {
-        Self { fast: ByteRange::new(&multipliers, &result, &then), isa, multipliers, result, then }
+        Self { fast: Fast::new(&multipliers, &result, &then), isa, multipliers, result, then }
     }
 }
 

@@ -8,7 +8,7 @@ use crate::Isa;
 use crate::pool::{Pool, Scratch};
 use crate::simd::{Floats, Simd, dispatch, map_lanes, prefetch};
 use crate::transformer::reduce::greatest;
-use crate::transformer::softmax::exponentiate;
+use crate::transformer::softmax::{NEGLIGIBLE, exponentiate};
 
 /// With more queries than this, packing the keys for the product's tiles pays.
 pub(super) const MAX_QUERIES: usize = 4;
@@ -79,7 +79,7 @@ fn attend<S: Simd>(
         if let Some(mask) = &visible.mask {
             mask.apply([sequence, head, row], 0, scores);
         }
-        let total = exponentiate(simd, scores, greatest(simd, scores, f32::MIN));
+        let total = exponentiate(simd, scores, greatest(simd, scores, f32::MIN), NEGLIGIBLE);
         let share = simd.splat(if total == 0.0 { 0.0 } else { 1.0 / total });
         map_lanes!(simd: S, in place scores, | | scores * share);
     }

@@ -1,58 +1,66 @@
-//! The common store, from sums to bytes. It clamps after narrowing, where one instruction does four vectors of results.
+//! The common store, which goes from sums to codes in one pass.
 
 use super::Runs;
+use super::narrowing::{Bytes, Narrowing, Words};
 use super::requantize::{Prelu, Residual, Scaled, Then};
 use crate::simd::{Floats, Simd, dispatch};
 use crate::{Encoder, Scaling, Storage};
 
-/// The codes of a result that fits a byte.
 #[derive(Clone, Copy)]
-pub(super) struct ByteRange {
-    least: u8,
-    /// The zero point and the greatest code, counted from the least.
-    zero: i16,
-    span: u8,
+pub(super) enum Fast {
+    Bytes(Bytes<false>),
+    Words(Words),
 }
 
-impl ByteRange {
-    /// `None` unless the result is bytes, and no float that is converted can overflow an `i32`.
+impl Fast {
+    /// `None` unless the result is bytes or signed words, and no float that is converted can overflow an `i32`.
     pub(super) fn new(multipliers: &[f32], result: &Encoder, then: &Then) -> Option<Self> {
+        let is_bytes = result.storage.size() == 1;
         let are_small = |gain: f32| multipliers.iter().all(|multiplier| (multiplier * gain).abs() < 1.0);
         let are_finite = multipliers.iter().all(|multiplier| multiplier.is_finite());
         let is_moderate = |factor: f32| factor.abs() < 1024.0;
         let converts = match (result.scaling, then) {
-            (Scaling::Times(1.0), Then::Nothing) => are_small(1.0),
-            (Scaling::Over(step), Then::Leak(slope)) => slope.abs() <= 1.0 && are_small(2.0 / step),
+            (Scaling::Times(1.0), Then::Nothing) if is_bytes => are_small(1.0),
+            (Scaling::Times(1.0), Then::Nothing) => are_finite,
+            (Scaling::Over(step), Then::Leak(slope)) => is_bytes && slope.abs() <= 1.0 && are_small(2.0 / step),
             (Scaling::Times(1.0), Then::Add(Residual { multiplier, other, .. })) => {
-                are_finite && is_moderate(*multiplier) && is_moderate(other.scale) && other.storage.size() == 1
+                are_finite
+                    && is_moderate(*multiplier)
+                    && is_moderate(other.scale)
+                    && other.storage.size() == result.storage.size()
             }
             (Scaling::Times(1.0), Then::Prelu(Prelu { factors, slopes, .. })) => {
-                are_finite && is_moderate(factors[0]) && slopes.iter().all(|slope| is_moderate(slope * factors[1]))
+                is_bytes
+                    && are_finite
+                    && is_moderate(factors[0])
+                    && slopes.iter().all(|slope| is_moderate(slope * factors[1]))
             }
             _ => false,
         };
-        let [low, high] = result.clamp.map(|bound| bound.round_ties_even() as i32);
-        if !(converts && result.storage.size() == 1) {
-            return None;
-        }
-        let span = u8::try_from(high.checked_sub(low)?).ok()?;
-        Some(Self { least: low.wrapping_add(result.zero) as u8, zero: i16::try_from(low.checked_neg()?).ok()?, span })
+        let fast = if is_bytes { Bytes::new(result).map(Self::Bytes) } else { Words::new(result).map(Self::Words) };
+        fast.filter(|_| converts)
     }
 
     #[inline(always)]
     pub(super) fn write(self, scaled: &Scaled, runs: Runs<'_, i32>, other: &[u8]) {
         macro_rules! with {
-            ($finish:expr) => {{
+            ($narrowing:expr, $finish:expr) => {{
                 let finish = $finish;
-                dispatch!(scaled.isa, write::<_>(self, scaled, runs, finish, other))
+                dispatch!(scaled.isa, write::<_, _>($narrowing, scaled, runs, finish, other))
             }};
         }
-        match (&scaled.then, scaled.result.scaling) {
-            (&Then::Leak(slope), Scaling::Over(step)) => with!(Leaky { slope, step }),
-            (Then::Add(residual), _) => with!(Added::new(residual)),
-            (&Then::Prelu(Prelu { clamp, factors, .. }), _) => with!(Sloped { clamp, factors }),
-            _ if self.zero == 0 && self.span == u8::MAX => with!(Alone::<true>),
-            _ => with!(Alone::<false>),
+        match (self, &scaled.then, scaled.result.scaling) {
+            (Self::Words(words), Then::Add(residual), _) => with!(words, Added::new(residual)),
+            (Self::Words(words), ..) => with!(words, Alone),
+            (Self::Bytes(bytes), &Then::Leak(slope), Scaling::Over(step)) => with!(bytes, Leaky { slope, step }),
+            (Self::Bytes(bytes), Then::Add(residual), _) => with!(bytes, Added::new(residual)),
+            (Self::Bytes(bytes), &Then::Prelu(Prelu { clamp, factors, .. }), _) => {
+                with!(bytes, Sloped { clamp, factors })
+            }
+            (Self::Bytes(bytes), ..) => match bytes.full() {
+                Some(full) => with!(full, Alone),
+                None => with!(bytes, Alone),
+            },
         }
     }
 }
@@ -61,19 +69,15 @@ impl ByteRange {
 trait Finish: Copy {
     const ADDS: bool = false;
     const HAS_SLOPES: bool = false;
-    /// Results run from 0 to 255 steps, as after a relu, so narrowing clamps them by itself.
-    const NARROWING_CLAMPS: bool = false;
 
-    /// `other` has the residual's bytes if this adds, and the bits of the slopes if it has them.
+    /// `other` has the residual's codes, without a sign, if this adds, and the bits of the slopes if it has them.
     fn apply<S: Simd>(self, simd: S, scaled: S::F, other: S::I) -> S::F;
 }
 
 #[derive(Clone, Copy)]
-struct Alone<const NARROWING_CLAMPS: bool>;
+struct Alone;
 
-impl<const NARROWING_CLAMPS: bool> Finish for Alone<NARROWING_CLAMPS> {
-    const NARROWING_CLAMPS: bool = NARROWING_CLAMPS;
-
+impl Finish for Alone {
     #[inline(always)]
     fn apply<S: Simd>(self, _: S, scaled: S::F, _: S::I) -> S::F {
         scaled
@@ -128,7 +132,7 @@ struct Added {
     clamp: [f32; 2],
     multiplier: f32,
     other_scale: f32,
-    /// Turns the residual's byte into the float 2²³ + byte, with the sign bit flipped if it is signed.
+    /// Turns the residual's code into the float 2²³ + code, with the sign bit flipped if it is signed.
     other_bits: i32,
     other_zero: f32,
 }
@@ -137,7 +141,11 @@ impl Added {
     #[inline(always)]
     fn new(&Residual { clamp, multiplier, other }: &Residual) -> Self {
         const BASE: f32 = 8_388_608.0;
-        let flip = if other.storage == Storage::I8 { 128 } else { 0 };
+        let flip = match other.storage {
+            Storage::I8 => 1 << 7,
+            Storage::I16 => 1 << 15,
+            _ => 0,
+        };
         let (other_bits, other_zero) = (BASE.to_bits() as i32 | flip, BASE + (other.zero + flip) as f32);
         Self { clamp, multiplier, other_scale: other.scale, other_bits, other_zero }
     }
@@ -155,9 +163,9 @@ impl Finish for Added {
 }
 
 /// Where the first of some runs comes from and goes to.
-struct Cursor<S, F> {
+struct Cursor<S, R, F> {
     simd: S,
-    range: ByteRange,
+    narrowing: R,
     finish: F,
     count: usize,
     /// The distances between runs, of sums and of results.
@@ -171,14 +179,13 @@ struct Cursor<S, F> {
     out: *mut u8,
 }
 
-impl<S: Simd, F: Finish> Cursor<S, F> {
+impl<S: Simd, R: Narrowing, F: Finish> Cursor<S, R, F> {
     /// Writes `len` results of each run, which end in the last of `N` vectors, and fill it if `WHOLE`.
     ///
     /// The pointers must cover them, and all `N` vectors of multipliers and slopes from `column` on.
     #[inline(always)]
     unsafe fn write<const N: usize, const WHOLE: bool>(&self, column: usize, len: usize) {
-        let Self { simd, range, finish, mut sums, mut other, mut out, .. } = *self;
-        let [least, span] = [range.least, range.span].map(|byte| i32::from_ne_bytes([byte; 4]));
+        let Self { simd, narrowing, finish, mut sums, mut other, mut out, .. } = *self;
         let (zero, last) = (simd.splat_int(0), len - (N - 1) * S::LANES);
         // SAFETY: the caller's promise.
         unsafe {
@@ -189,26 +196,26 @@ impl<S: Simd, F: Finish> Cursor<S, F> {
                     let (at, is_whole) = (vector * S::LANES, WHOLE || vector + 1 < N);
                     let sums = if is_whole { simd.read(sums.add(at)) } else { simd.read_part(sums.add(at), last) };
                     let other = match F::ADDS {
+                        true if R::SIZE == 2 && is_whole => simd.read(other.cast::<u16>().add(at)),
+                        true if R::SIZE == 2 => simd.read_part(other.cast::<u16>().add(at), last),
                         true if is_whole => simd.read(other.add(at)),
                         true => simd.read_part(other.add(at), last),
                         false if F::HAS_SLOPES => simd.read(self.slopes.add(column + at)),
                         false => zero,
                     };
                     codes[vector] =
-                        simd.round_to_ints(finish.apply(simd, simd.to_floats(sums) * multipliers[vector], other));
+                        narrowing.round(simd, finish.apply(simd, simd.to_floats(sums) * multipliers[vector], other));
                 }
-                let bytes = match F::NARROWING_CLAMPS {
-                    true => simd.narrow_to_bytes(codes, 0),
-                    false => simd.min_bytes(simd.narrow_to_bytes(codes, range.zero), simd.splat_int(span)),
-                };
-                let bytes = simd.add_bytes(bytes, simd.splat_int(least));
+                let vectors = narrowing.narrow(simd, codes);
                 if WHOLE {
-                    out.copy_from_nonoverlapping(bytemuck::bytes_of(&bytes).as_ptr(), N * S::LANES);
+                    out.copy_from_nonoverlapping(vectors.as_ptr().cast(), N * S::LANES * R::SIZE);
                 } else {
-                    simd.write_part(out, bytes, len);
+                    const { assert!(WHOLE || N <= 2) };
+                    simd.write_part(out, vectors[0], len * R::SIZE);
                 }
+                let pitch = self.width * R::SIZE;
                 (sums, other, out) =
-                    (sums.wrapping_add(self.stride), other.wrapping_add(self.width), out.wrapping_add(self.width));
+                    (sums.wrapping_add(self.stride), other.wrapping_add(pitch), out.wrapping_add(pitch));
             }
         }
     }
@@ -216,22 +223,29 @@ impl<S: Simd, F: Finish> Cursor<S, F> {
     #[inline(always)]
     fn advance(&mut self, len: usize) {
         (self.sums, self.other, self.out) =
-            (self.sums.wrapping_add(len), self.other.wrapping_add(len), self.out.wrapping_add(len));
+            (self.sums.wrapping_add(len), self.other.wrapping_add(len * R::SIZE), self.out.wrapping_add(len * R::SIZE));
     }
 }
 
 #[inline(always)]
-fn write<S: Simd, F: Finish>(simd: S, range: ByteRange, scaled: &Scaled, runs: Runs<'_, i32>, finish: F, other: &[u8]) {
+fn write<S: Simd, R: Narrowing, F: Finish>(
+    simd: S,
+    narrowing: R,
+    scaled: &Scaled,
+    runs: Runs<'_, i32>,
+    finish: F,
+    other: &[u8],
+) {
     let block = 4 * S::LANES;
     let runs = if runs.len.is_multiple_of(block) { runs } else { runs.joined() };
     let Runs { count, len, mut column, at, width, sums, stride, out, element_size, .. } = runs;
     let slopes = if let Then::Prelu(prelu) = &scaled.then { &prelu.slopes } else { &scaled.multipliers };
-    assert!(element_size == 1 && scaled.multipliers.len().min(slopes.len()) >= width + 2 * block);
+    assert!(element_size == R::SIZE && scaled.multipliers.len().min(slopes.len()) >= width + 2 * block);
     let (multipliers, slopes) = (scaled.multipliers.as_ptr(), slopes.as_ptr());
-    assert!(!F::ADDS || at + (count - 1) * width + len <= other.len());
-    let other = other.as_ptr().wrapping_add(at);
+    assert!(!F::ADDS || (at + (count - 1) * width + len) * R::SIZE <= other.len());
+    let other = other.as_ptr().wrapping_add(at * R::SIZE);
     let mut cursor =
-        Cursor { simd, range, finish, count, stride, width, multipliers, slopes, sums: sums.as_ptr(), other, out };
+        Cursor { simd, narrowing, finish, count, stride, width, multipliers, slopes, sums: sums.as_ptr(), other, out };
     let (advance, mut left) = (if width > block { block } else { usize::from(block as u8 % width as u8) }, len);
     // SAFETY: each step stays within the runs, and within two blocks of multipliers of a column.
     unsafe {

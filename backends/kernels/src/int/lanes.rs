@@ -1,0 +1,86 @@
+//! Products of operands that are rounded from floats in each run, and so are packed a whole lane at a time.
+#![allow(unsafe_code)]
+
+use super::dot::{Form, Job, Kernel};
+use crate::Isa;
+use crate::simd::Simd;
+
+/// A kernel in whose panels a lane holds four bytes or two words of one column.
+#[derive(Clone, Copy)]
+pub(crate) struct LaneKernel(&'static Kernel);
+
+impl LaneKernel {
+    /// The fastest one that is exact for codes of `bits` bits, if `isa` has any.
+    pub fn new(isa: Isa, bits: usize) -> Option<Self> {
+        let suits = |kernel: &&Kernel| {
+            let is_wide_enough = match kernel.form {
+                Form::UnsignedBytes => bits <= 8,
+                form => form == Form::Words && kernel.weight_size == 2,
+            };
+            let has_no_conditions = kernel.limit.is_none() && kernel.row_terms.is_none();
+            is_wide_enough && has_no_conditions && kernel.group * kernel.weight_size == 4 && kernel.lanes == isa.lanes()
+        };
+        Kernel::all(isa).iter().filter(suits).max_by(|a, b| a.rate.total_cmp(&b.rate)).map(Self)
+    }
+
+    /// The codes in a lane.
+    pub fn group(self) -> usize {
+        self.0.group
+    }
+
+    /// What the left operand's codes must have added, if they are signed.
+    pub fn left_offset(self) -> i32 {
+        if self.group() == 4 { 128 } else { 0 }
+    }
+
+    /// The columns of a panel, which is `[depth / group][column]` lanes.
+    pub fn width(self) -> usize {
+        self.0.width()
+    }
+
+    /// Puts four vectors of codes side by side, in `out`. Bytes are written with `offset` added, and must then be positive.
+    #[inline(always)]
+    pub fn narrow<S: Simd>(self, simd: S, codes: [S::I; 4], offset: i16, out: &mut [i32]) {
+        if self.group() == 4 {
+            simd.store_ints_part(simd.narrow_to_bytes(codes, offset), &mut out[..S::LANES]);
+        } else {
+            simd.store_ints_part(simd.narrow_to_words([codes[0], codes[1]]), &mut out[..S::LANES]);
+            simd.store_ints_part(simd.narrow_to_words([codes[2], codes[3]]), &mut out[S::LANES..2 * S::LANES]);
+        }
+    }
+
+    /// Writes `start + x · panels` in rows of `stride`. `start` has a value for each column of the panels.
+    ///
+    /// `x` has rows `x_stride` lanes apart, and `depth` lanes of each are read: whole steps of the kernel.
+    pub fn multiply(
+        self,
+        x: &[i32],
+        [x_stride, depth]: [usize; 2],
+        panels: &[i32],
+        start: &[i32],
+        sums: &mut [i32],
+        stride: usize,
+    ) {
+        let (kernel, rows, width) = (self.0, x.len() / x_stride, self.width());
+        assert!(depth <= x_stride && (depth * kernel.group).is_multiple_of(kernel.step));
+        assert!(start.len() <= stride && rows * stride <= sums.len());
+        for (index, start) in start.chunks_exact(width).enumerate() {
+            let panel = &panels[index * depth * width..][..depth * width];
+            let job = Job {
+                x: x.as_ptr().cast(),
+                x_stride: 4 * x_stride,
+                rows,
+                steps: (depth * kernel.group) >> kernel.step.trailing_zeros(),
+                weights: panel.as_ptr().cast(),
+                full: true,
+                start,
+                row_terms: &[],
+                sums: sums[index * width..].as_mut_ptr(),
+                sums_stride: stride,
+                ahead: panel.as_ptr_range().end.cast(),
+            };
+            // SAFETY: this CPU can run the kernel, and the slices and the assertions cover the job.
+            unsafe { (kernel.run)(&job) };
+        }
+    }
+}
