@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use qcc_backend::{Backend, Reference};
 use qcc_cpu::{Cpu, Isa};
-use qcc_cuda::Cuda;
 use qcc_ir::{Operator, Registry};
 use qcc_passes::{Pass, Pipeline};
 
-use crate::quantize::stages::Stages;
-use crate::{LoadOptions, Model, Progress, Session, SessionOptions, Stage};
+#[cfg(feature = "quantize")]
+use crate::quantize::{Stage, stages::Stages};
+use crate::{LoadOptions, Model, Progress, Session, SessionOptions};
 use qcc_ir::diagnostic::{Error, Result, listed, quoted};
 
 /// Where every job starts. It knows qcc's own back ends, passes and operators, and any that are added to it.
@@ -22,13 +22,21 @@ pub struct Compiler {
     /// The first is the default.
     backends: Vec<Arc<dyn Backend>>,
     passes: Pipeline,
+    #[cfg(feature = "quantize")]
     stages: Stages,
     operators: Registry,
     progress: Progress,
 }
 
 fn own_backends(isa: Isa) -> Vec<Arc<dyn Backend>> {
-    vec![Arc::new(Cpu::new(isa)), Arc::new(Reference), Arc::new(Cuda::gpu()), Arc::new(Cuda::emulated())]
+    vec![
+        Arc::new(Cpu::new(isa)),
+        Arc::new(Reference),
+        #[cfg(feature = "cuda")]
+        Arc::new(qcc_cuda::Cuda::gpu()),
+        #[cfg(feature = "cuda")]
+        Arc::new(qcc_cuda::Cuda::emulated()),
+    ]
 }
 
 impl Default for Compiler {
@@ -38,6 +46,7 @@ impl Default for Compiler {
             isa,
             backends: own_backends(isa),
             passes: Pipeline::builtin(),
+            #[cfg(feature = "quantize")]
             stages: Stages::default(),
             operators: qcc_formats::operators(),
             progress: Progress::default(),
@@ -62,18 +71,6 @@ impl Compiler {
     #[must_use]
     pub fn with_pass(self, pass: impl Pass + Send + Sync + 'static) -> Self {
         Self { passes: self.passes.with(pass), ..self }
-    }
-
-    /// Adds a stage of quantizing just before the one called `name`.
-    pub fn with_stage_before(mut self, name: &str, stage: impl Stage + 'static) -> Result<Self> {
-        self.stages.insert(self.stages.position(name)?, stage)?;
-        Ok(self)
-    }
-
-    /// Adds a stage of quantizing just after the one called `name`.
-    pub fn with_stage_after(mut self, name: &str, stage: impl Stage + 'static) -> Result<Self> {
-        self.stages.insert(self.stages.position(name)? + 1, stage)?;
-        Ok(self)
     }
 
     /// Adds an operator that `.qir` and `.qcm` files may hold. `prototype` has the default of each attribute.
@@ -121,15 +118,6 @@ impl Compiler {
         &self.passes
     }
 
-    /// The stages of quantizing, in order.
-    pub fn stages(&self) -> impl Iterator<Item = &dyn Stage> {
-        self.stages.iter()
-    }
-
-    pub(crate) fn stage_list(&self) -> &Stages {
-        &self.stages
-    }
-
     /// Every operator that is known by name.
     pub fn operators(&self) -> &Registry {
         &self.operators
@@ -148,8 +136,37 @@ impl Compiler {
         Model::load_with(path.as_ref(), options, &self.operators)
     }
 
+    /// Reads the contents of such a file, as [`Model::from_bytes`] does.
+    pub fn load_bytes(&self, bytes: impl AsRef<[u8]> + Send + Sync + 'static, options: &LoadOptions) -> Result<Model> {
+        Model::from_bytes_with(Arc::new(bytes), options, &self.operators)
+    }
+
     /// Makes `model` ready to run.
     pub fn session(&self, model: &Model, options: &SessionOptions) -> Result<Session> {
         Session::with_compiler(self, model, options)
+    }
+}
+
+#[cfg(feature = "quantize")]
+impl Compiler {
+    /// Adds a stage of quantizing just before the one called `name`.
+    pub fn with_stage_before(mut self, name: &str, stage: impl Stage + 'static) -> Result<Self> {
+        self.stages.insert(self.stages.position(name)?, stage)?;
+        Ok(self)
+    }
+
+    /// Adds a stage of quantizing just after the one called `name`.
+    pub fn with_stage_after(mut self, name: &str, stage: impl Stage + 'static) -> Result<Self> {
+        self.stages.insert(self.stages.position(name)? + 1, stage)?;
+        Ok(self)
+    }
+
+    /// The stages of quantizing, in order.
+    pub fn stages(&self) -> impl Iterator<Item = &dyn Stage> {
+        self.stages.iter()
+    }
+
+    pub(crate) fn stage_list(&self) -> &Stages {
+        &self.stages
     }
 }

@@ -3,6 +3,7 @@
 /// The manual's examples, as doc tests.
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/library.md")]
+#[doc = include_str!("../../docs/streams.md")]
 #[doc = include_str!("../../docs/ir.md")]
 #[doc = include_str!("../../docs/passes.md")]
 #[doc = include_str!("../../docs/backends.md")]

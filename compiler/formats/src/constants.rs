@@ -13,7 +13,22 @@ use crate::packing::{pack, packed_len, unpack};
 use qcc_ir::diagnostic::{InFile, Result};
 
 /// The bytes of a whole file, which tensors can share.
-pub(super) type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+pub type SharedBytes = Arc<dyn AsRef<[u8]> + Send + Sync>;
+
+/// Where a model is read from.
+pub(crate) enum Origin<'a> {
+    File(&'a Path),
+    Memory(SharedBytes),
+}
+
+impl Origin<'_> {
+    pub fn bytes(self) -> Result<SharedBytes> {
+        match self {
+            Self::File(path) => map(path),
+            Self::Memory(bytes) => Ok(bytes),
+        }
+    }
+}
 
 /// Parts of a file may be referred to many times, so a small one could describe a vast model. One that describes more
 /// than this many times its own size is refused.

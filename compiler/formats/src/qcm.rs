@@ -9,7 +9,7 @@ use std::path::Path;
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, pod_read_unaligned};
 use qcc_ir::{Graph, Registry, TensorType, text};
 
-use super::constants::{ConstantFile, bytes_in_version, map};
+use super::constants::{ConstantFile, SharedBytes, bytes_in_version};
 use crate::files::write_atomically_with;
 use qcc_ir::diagnostic::{Error, ErrorKind, Result};
 
@@ -86,8 +86,7 @@ fn write(graph: &Graph, out: &mut impl Write) -> std::io::Result<()> {
     body.iter().try_for_each(|part| out.write_all(part))
 }
 
-pub(super) fn load(path: &Path, registry: &Registry) -> Result<Graph> {
-    let shared = map(path)?;
+pub(super) fn load(shared: SharedBytes, registry: &Registry) -> Result<Graph> {
     let bytes = (*shared).as_ref();
     let header = checked_header(bytes)?;
     let source = header.text.range().and_then(|range| str::from_utf8(bytes.get(range)?).ok());

@@ -13,7 +13,7 @@ use safetensors::tensor::Metadata;
 use safetensors::{Dtype, SafeTensors, View};
 use sha2::{Digest, Sha256};
 
-use super::constants::{ConstantFile, bytes_in_version, map, packed_bits};
+use super::constants::{ConstantFile, Origin, bytes_in_version, map, packed_bits};
 use crate::files::{Draft, check_writable, companion, extension, folder_of, resolved};
 use qcc_ir::diagnostic::{Error, ErrorKind, InFile, Result, quoted};
 
@@ -24,10 +24,14 @@ const MAX_REREADS: usize = 8;
 /// Writers hold a folder's lock for a few renames. One that holds it for longer than this is some other program.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
-pub(super) fn load(path: &Path, registry: &Registry) -> Result<Graph> {
+pub(super) fn load(origin: Origin<'_>, registry: &Registry) -> Result<Graph> {
+    let path = match origin {
+        Origin::File(path) => path,
+        Origin::Memory(bytes) => return parse(None, (*bytes).as_ref(), registry),
+    };
     let mut bytes = map(path)?;
     for _ in 0..MAX_REREADS {
-        let outcome = parse(path, (*bytes).as_ref(), registry);
+        let outcome = parse(Some(path), (*bytes).as_ref(), registry);
         if outcome.is_ok() {
             return outcome;
         }
@@ -38,10 +42,10 @@ pub(super) fn load(path: &Path, registry: &Registry) -> Result<Graph> {
         }
         bytes = newer;
     }
-    parse(path, (*bytes).as_ref(), registry)
+    parse(Some(path), (*bytes).as_ref(), registry)
 }
 
-fn parse(path: &Path, bytes: &[u8], registry: &Registry) -> Result<Graph> {
+fn parse(path: Option<&Path>, bytes: &[u8], registry: &Registry) -> Result<Graph> {
     let source = str::from_utf8(bytes).map_err(|error| {
         Error::new(ErrorKind::Model, format!("this is not a .qir file, which is UTF-8 text: {error}"))
     })?;
@@ -50,7 +54,10 @@ fn parse(path: &Path, bytes: &[u8], registry: &Registry) -> Result<Graph> {
         let beside = match &mut beside {
             Some(open) if open.name == name => open,
             Some(_) => return Err("a graph has one `constants` line".into()),
-            None => beside.insert(Beside::open(path, name)?),
+            None => {
+                let elsewhere = || format!("its constants are in {}; load it by its path", quoted(name));
+                beside.insert(Beside::open(path.ok_or_else(elsewhere)?, name)?)
+            }
         };
         beside.tensor(index, ty)
     };

@@ -1,35 +1,37 @@
-//! The module `qcc._native`. Arrays cross as bytes, and long jobs as command lines, so that every option of the
-//! command line is one of Python's too.
+//! The module `qcc._native`, which calls the library. `_native.pyi` has its Python types.
 
 #![cfg(feature = "extension")]
 
+mod arrays;
 mod errors;
+mod jobs;
+mod keywords;
 mod model;
 mod observer;
+mod options;
+mod stream;
 
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
-use qcc::Compiler;
-
-/// Runs a command, and returns what it printed with the exception, if any, to raise after reading that.
-#[pyfunction]
-fn capture(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<(String, Option<PyErr>)> {
-    let (printed, outcome) = observer::observed(py, |compiler| qcc::cli::capture(compiler, arguments))?;
-    Ok((printed, outcome.err().map(errors::exception)))
-}
 
 /// The `qcc` command.
 #[pyfunction]
 fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| qcc::cli::run(Compiler::new(), arguments))
+    py.detach(|| qcc::cli::run(qcc::Compiler::new(), arguments))
 }
 
-#[pymodule]
-#[pyo3(name = "_native")]
-fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-    module.add_class::<model::Loaded>()?;
-    module.add_function(wrap_pyfunction!(capture, module)?)?;
-    module.add_function(wrap_pyfunction!(main, module)?)
+#[pymodule(name = "_native")]
+mod native {
+    #[pymodule_export]
+    use super::jobs::{calibrate, evaluate, merge_evaluations, merge_profiles, quantize, report, train, write_file};
+    #[pymodule_export]
+    use super::main;
+    #[pymodule_export]
+    use super::model::Loaded;
+    #[pymodule_export]
+    use super::stream::{Generation, Stream, Tokenizer};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

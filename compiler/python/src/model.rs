@@ -1,36 +1,61 @@
 //! A loaded model and its session.
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyByteArray;
-use qcc::ir::DType;
-use qcc::{ErrorKind, LoadOptions, Model, Session, SessionOptions, Tensor};
+use pyo3::types::{PyDict, PyString, PyTuple};
+use qcc::{Compiler, Error, Format, GenerateOptions, LoadOptions, Model, Session};
 
+use crate::arrays::{by_name, names, tensors};
 use crate::errors::exception;
+use crate::keywords::{Keywords, one_of};
 use crate::observer::observed;
+use crate::options::set;
+use crate::stream::{Generation, Stream};
 
-/// The name of the element type, such as `f32`, the shape and the bytes.
-type Array<Bytes> = (String, Vec<usize>, Bytes);
+/// Where a model comes from.
+#[derive(FromPyObject)]
+pub enum Source {
+    Loaded(Py<Loaded>),
+    Bytes(PyBackedBytes),
+    File(PathBuf),
+}
+
+impl Source {
+    pub fn load(&self, compiler: &Compiler, options: Option<&LoadOptions>) -> qcc::Result<Model> {
+        let plain = LoadOptions::default();
+        match (self, options) {
+            (Self::Loaded(loaded), None) => Ok(loaded.get().model.clone()),
+            (Self::Loaded(loaded), Some(options)) => {
+                compiler.load_bytes(loaded.get().model.to_bytes(Format::Qcm)?, options)
+            }
+            (Self::Bytes(bytes), _) => compiler.load_bytes(bytes.to_vec(), options.unwrap_or(&plain)),
+            (Self::File(path), _) => compiler.load(path, options.unwrap_or(&plain)),
+        }
+    }
+}
 
 #[pyclass(frozen, module = "qcc._native")]
 pub struct Loaded {
     model: Model,
     session: Session,
+    output_names: Vec<Py<PyString>>,
 }
 
 #[pymethods]
 impl Loaded {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf, backend: Option<String>, threads: Option<usize>) -> PyResult<Self> {
-        let options = backend.into_iter().fold(SessionOptions::default(), SessionOptions::backend);
-        let options = threads.into_iter().fold(options, SessionOptions::threads);
-        let load = |compiler: qcc::Compiler| {
-            let model = compiler.load(path, &LoadOptions::default())?;
-            Ok(Self { session: compiler.session(&model, &options)?, model })
-        };
-        observed(py, load)?.map_err(exception)
+    fn new(py: Python<'_>, source: Source, mut keywords: Keywords) -> PyResult<Self> {
+        let (model, session) = observed(py, keywords.switch("quiet").map_err(exception)?, |progress| {
+            let (compiler, options) = keywords.running(Compiler::new().with_progress(progress))?;
+            let (loading, state) = (keywords.loading()?, keywords.state()?);
+            keywords.finish("run")?;
+            let model = source.load(&compiler, loading.as_ref())?.with_state(state)?;
+            compiler.session(&model, &options).map(|session| (model, session))
+        })?;
+        Ok(Self { output_names: names(py, &session.outputs()), model, session })
     }
 
     fn summary(&self) -> String {
@@ -38,23 +63,39 @@ impl Loaded {
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        py.detach(|| self.model.save(path)).map_err(exception)
+        observed(py, false, |progress| self.model.save_with(path, &progress))
     }
 
-    fn run<'py>(
+    fn to_bytes(&self, py: Python<'_>, format: &str) -> PyResult<Cow<'static, [u8]>> {
+        let unknown = |help| Error::options(format!("there is no format `{format}`")).with_help(help);
+        let format = one_of(Format::ALL, Format::name)(format.trim_start_matches('.')).map_err(unknown);
+        py.detach(|| self.model.to_bytes(format?)).map(Cow::Owned).map_err(exception)
+    }
+
+    fn run<'py>(&self, inputs: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyDict>> {
+        let (py, inputs) = (inputs.py(), tensors(inputs)?);
+        by_name(py, &self.output_names, &py.detach(|| self.session.run(&inputs)).map_err(exception)?)
+    }
+
+    fn stream(&self, py: Python<'_>) -> PyResult<Stream> {
+        Ok(Stream::new(py, py.detach(|| self.session.stream()).map_err(exception)?))
+    }
+
+    fn generate(
         &self,
-        py: Python<'py>,
-        inputs: Vec<Array<PyBackedBytes>>,
-    ) -> PyResult<Vec<Array<Bound<'py, PyByteArray>>>> {
-        let outputs = py.detach(|| self.session.run(&inputs.iter().map(tensor).collect::<qcc::Result<Vec<_>>>()?));
-        let array = |output: &Tensor| {
-            (output.dtype().name().into(), output.shape().into(), PyByteArray::new(py, output.bytes()))
+        py: Python<'_>,
+        prompt: Vec<i64>,
+        end_tokens: Vec<u32>,
+        mut keywords: Keywords,
+    ) -> PyResult<Generation> {
+        let token = |&token: &i64| u32::try_from(token).map_err(|_| Error::data(format!("{token} is not a token")));
+        let start = || {
+            let mut options = GenerateOptions::default().end_tokens(end_tokens);
+            set!(options.max_tokens(keywords.get("max_tokens")?));
+            set!(options.temperature(keywords.get("temperature")?));
+            set!(options.seed(keywords.get("seed")?));
+            self.session.generate(&prompt.iter().map(token).collect::<qcc::Result<Vec<_>>>()?, &options)
         };
-        Ok(outputs.map_err(exception)?.iter().map(array).collect())
+        py.detach(start).map(Generation::new).map_err(exception)
     }
-}
-
-fn tensor((dtype, shape, bytes): &Array<PyBackedBytes>) -> qcc::Result<Tensor> {
-    let unknown = || qcc::Error::new(ErrorKind::Data, format!("an array of {dtype} cannot be a model's input"));
-    Ok(Tensor::from_bytes(DType::from_name(dtype).ok_or_else(unknown)?, shape, bytes)?)
 }

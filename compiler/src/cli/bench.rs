@@ -6,9 +6,10 @@ use std::time::Duration;
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use super::flags::{BackendFlags, ModelFlags, StateFlags, parse_seconds};
+use super::flags::{BackendFlags, ModelFlags, StateFlags};
 use super::print;
-use crate::data::state_of;
+use super::words::parse_seconds;
+use crate::inputs::state_of;
 use crate::text::{Columns, shortened, significant};
 use crate::{Compiler, Latency, Machine, Step, read_inputs};
 use qcc_ir::diagnostic::{Result, listed, quoted};

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::flags::{BackendFlags, DataFlags, ModelFlags, StateFlags, parse_seconds};
+use super::flags::{BackendFlags, DataFlags, ModelFlags, StateFlags};
 use super::print;
+use super::words::{parse_bytes, parse_points, parse_seconds};
 use crate::{Compiler, Dataset, EvalOptions, Model};
 use qcc_ir::diagnostic::Result;
 
@@ -83,18 +84,4 @@ impl Eval {
         if self.json { print::json(&evaluation) } else { print::result(&evaluation) }?;
         evaluation.check()
     }
-}
-
-fn parse_points(text: &str) -> Result<f64, std::num::ParseFloatError> {
-    text.trim_end_matches('%').parse()
-}
-
-fn parse_bytes(text: &str) -> Result<u64, String> {
-    let text = text.to_ascii_lowercase().replace(['_', ' '], "");
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let units =
-        [("", 1e0), ("k", 1e3), ("m", 1e6), ("g", 1e9), ("ki", 1024.0), ("mi", 1_048_576.0), ("gi", 1_073_741_824.0)];
-    let unit = units.iter().find(|(name, _)| *name == text[number.len()..].trim_end_matches('b'));
-    let bytes = number.parse::<f64>().ok().zip(unit).map(|(number, (_, size))| number * size);
-    bytes.filter(|&bytes| bytes >= 0.0).map(|bytes| bytes as u64).ok_or("write it like 500000, 512KiB or 12MB".into())
 }

@@ -1,7 +1,6 @@
 //! Groups of flags that several commands share.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
@@ -9,8 +8,8 @@ use qcc_cpu::Isa;
 use qcc_ir::{Dim, Rounding, Tensor};
 
 use super::quantize::one_of;
+use super::words::{parse_channels, parse_fraction, parse_shape, parse_size, parse_state, parse_value, read_classes};
 use crate::{Compiler, Dataset, Fit, ImageOptions, Layout, LoadOptions, Model, Preset, SessionOptions, Tokenizer};
-use qcc_formats::files::read_text;
 use qcc_ir::diagnostic::{Error, Result};
 
 const MAX_THREADS: i64 = 1024;
@@ -206,72 +205,4 @@ impl DataFlags {
         }
         Ok(options)
     }
-}
-
-fn read_classes(path: &Path) -> Result<Vec<String>> {
-    let text = read_text(path)?;
-    let names: Vec<_> =
-        text.split(['\n', '\r']).map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect();
-    if names.is_empty() {
-        return Err(Error::data("it lists no class").in_file(path).with_help("write one name to a line"));
-    }
-    Ok(names)
-}
-
-fn parse_shape(text: &str) -> Result<(String, Vec<Dim>), String> {
-    let (name, sizes) = text.rsplit_once('=').ok_or("write it like input=1x3x224x224")?;
-    let dim = |size: &str| match size.trim() {
-        "?" | "-1" => Ok(Dim::UNKNOWN),
-        size => size.parse::<usize>().map(Dim::from).map_err(|_| format!("`{size}` is not a size")),
-    };
-    let sizes = sizes.trim_matches(['[', ']', '(', ')', ' ']).split_terminator(['x', 'X', '×', ',']);
-    Ok((name.into(), sizes.map(dim).collect::<Result<_, _>>()?))
-}
-
-pub(super) fn parse_state(text: &str) -> Result<(String, String), String> {
-    text.split_once('=')
-        .map(|(output, input)| (output.into(), input.into()))
-        .ok_or("write it like state_out=state_in".into())
-}
-
-fn parse_value(text: &str) -> Result<(String, Tensor), String> {
-    let (name, numbers) = text.rsplit_once('=').ok_or("write it like sr=16000")?;
-    let number = |word: &str| match &*word.trim().to_ascii_lowercase() {
-        "true" => Ok(1.0),
-        "false" => Ok(0.0),
-        word => word.parse::<f64>().map_err(|_| format!("`{word}` is not a number")),
-    };
-    let numbers = numbers.trim_matches(['[', ']', '(', ')', ' ']).split(',').map(number);
-    Ok((name.into(), Tensor::vector(numbers.collect::<Result<_, _>>()?)))
-}
-
-fn parse_size(text: &str) -> Result<[u32; 2], String> {
-    let (width, height) = text.split_once(['x', 'X', '×', ',']).unwrap_or((text, text));
-    width
-        .trim()
-        .parse()
-        .ok()
-        .zip(height.trim().parse().ok())
-        .map(Into::into)
-        .ok_or("write it like 640x480, or 224".into())
-}
-
-fn parse_fraction(text: &str) -> Result<f32, String> {
-    let (above, below) = text.split_once('/').unwrap_or((text, "1"));
-    let parts = above.trim().parse::<f32>().ok().zip(below.trim().parse::<f32>().ok());
-    parts.map(|(above, below)| above / below).ok_or_else(|| format!("`{text}` is not a number like 0.5 or 1/255"))
-}
-
-fn parse_channels(text: &str) -> Result<[f32; 3], String> {
-    let numbers = text.split([',', ' ', '[', ']', '(', ')']).filter(|number| !number.is_empty());
-    match numbers.map(parse_fraction).collect::<Result<Vec<_>, _>>()?[..] {
-        [all] => Ok([all; 3]),
-        [first, second, third] => Ok([first, second, third]),
-        _ => Err("give one number or three, like 0.485,0.456,0.406".into()),
-    }
-}
-
-pub(super) fn parse_seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.ok_or("give a number of seconds, 0 or more".into())
 }

@@ -25,6 +25,18 @@ mod run;
 mod signals;
 mod trace;
 mod train;
+mod words;
+
+/// What the Python package shares with the command line, so that an option means the same in both.
+#[doc(hidden)]
+pub mod shared {
+    pub use super::overlap::Files;
+    pub use super::print::remark;
+    pub use super::quantize::Printer;
+    pub use super::trace::record as record_trace;
+    pub use super::words::*;
+    pub use crate::quantize::recipe::check_replaceable;
+}
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -13,7 +13,7 @@ const OUTPUT: &str = "--output";
 
 /// The files that a command names.
 #[derive(Default)]
-pub(super) struct Files {
+pub struct Files {
     read: Vec<Named>,
     written: Vec<Named>,
     /// Whether `--output` may be the model itself.
@@ -28,7 +28,7 @@ struct Named {
 
 impl Files {
     /// The paths among the arguments of one of `program`'s commands.
-    pub fn of(program: &clap::Command, matches: &ArgMatches) -> Self {
+    pub(super) fn of(program: &clap::Command, matches: &ArgMatches) -> Self {
         let mut files = Self::default();
         let Some((name, matches)) = matches.subcommand() else { return files };
         let arguments = program.find_subcommand(name).into_iter().flat_map(clap::Command::get_arguments);
@@ -42,12 +42,17 @@ impl Files {
         files
     }
 
+    /// Adds a file that is read: a model with its weights, or a folder with its samples.
+    pub fn also_reads(&mut self, role: &str, path: PathBuf) {
+        self.read.push(Named { role: role.into(), path });
+    }
+
     /// Adds a file that is written under a name which no argument gives.
     pub fn also_writes(&mut self, role: &str, path: PathBuf) {
         self.written.push(Named { role: role.into(), path });
     }
 
-    pub fn allow_rewriting_the_model(&mut self) {
+    pub(super) fn allow_rewriting_the_model(&mut self) {
         self.rewrites_model = true;
     }
 

@@ -36,6 +36,6 @@ pub(super) fn json(value: &impl Serialize) -> Result<()> {
 }
 
 /// Prints a line on standard error.
-pub(super) fn remark(line: impl Display) {
+pub fn remark(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }

@@ -82,7 +82,7 @@ pub(super) struct SampleFlags {
     #[arg(long, value_name = "DATA")]
     calib: Option<PathBuf>,
     /// Feed this output back as this input, sample after sample, and give both one grid
-    #[arg(long, value_name = "OUT=IN", value_parser = super::flags::parse_state)]
+    #[arg(long, value_name = "OUT=IN", value_parser = super::words::parse_state)]
     state: Vec<(String, String)>,
     #[command(flatten)]
     backend: BackendFlags,
@@ -287,14 +287,14 @@ impl Quantize {
 }
 
 /// `--print-after`.
-struct Printer {
+pub struct Printer {
     prints_all: bool,
     /// The stages that were asked for, and have not run yet.
     waiting: Arc<Mutex<BTreeSet<String>>>,
 }
 
 impl Printer {
-    fn new(compiler: &Compiler, names: &[String]) -> Result<Self> {
+    pub fn new(compiler: &Compiler, names: &[String]) -> Result<Self> {
         let is_all = |name: &&String| name.eq_ignore_ascii_case("all");
         let stages = compiler.stage_list();
         let mut waiting = BTreeSet::new();
@@ -304,7 +304,7 @@ impl Printer {
         Ok(Self { prints_all: names.iter().any(|name| is_all(&name)), waiting: Arc::new(waiting.into()) })
     }
 
-    fn watch(&self, options: QuantizeOptions) -> QuantizeOptions {
+    pub fn watch(&self, options: QuantizeOptions) -> QuantizeOptions {
         let prints_all = self.prints_all;
         let waiting = self.waiting.clone();
         options.after_each_stage(move |stage, graph| {
@@ -314,7 +314,7 @@ impl Printer {
         })
     }
 
-    fn name_skipped_stages(&self) {
+    pub fn name_skipped_stages(&self) {
         for stage in self.waiting.lock().unwrap_or_else(PoisonError::into_inner).iter() {
             print::remark(format_args!("the stage {} did not run on this model", quoted(stage)));
         }

@@ -13,19 +13,20 @@ use qcc_ir::diagnostic::{Error, Result};
 /// The track that holds a profile's steps, apart from any real thread's.
 const STEPS_TRACK: u64 = 1 << 20;
 
-pub(super) fn record(path: &Path, command: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn record<T>(path: &Path, command: impl FnOnce() -> Result<T>) -> Result<T> {
     check_writable(path)?;
     let mut raw = tempfile::tempfile()?;
     let (layer, guard) =
         ChromeLayerBuilder::new().writer(raw.try_clone()?).include_args(true).include_locations(false).build();
     tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layer))
         .map_err(|_| Error::options("`--trace` cannot be used: this program already has a `tracing` subscriber"))?;
-    tracing::info_span!("qcc").in_scope(command)?;
+    let result = tracing::info_span!("qcc").in_scope(command)?;
     drop(guard);
     raw.rewind()?;
     let mut events: Vec<Value> = serde_json::from_reader(io::BufReader::new(raw)).map_err(io::Error::from)?;
     polish(&mut events);
-    write_atomically_with(path, |out| Ok(serde_json::to_writer(out, &events).map_err(io::Error::from)?))
+    write_atomically_with(path, |out| Ok(serde_json::to_writer(out, &events).map_err(io::Error::from)?))?;
+    Ok(result)
 }
 
 /// Titles each span by what it worked on, and lays the steps of a profile end to end.

@@ -113,3 +113,13 @@ impl<'a> Index<'a> {
         }
     }
 }
+
+/// A warning if the labels are so many `names`, and their numbers do not run to the last of a model's `classes`.
+pub(crate) fn class_count_warning(names: usize, classes: usize, label_offset: i64) -> Option<String> {
+    (names > 0 && (names as i64).saturating_add(label_offset) != classes as i64).then(|| {
+        format!(
+            "the data names {names} classes and the model has {classes}, so the names may have the wrong numbers; \
+                 check their spelling, and list them all with `--classes` or shift them with `--label-offset`"
+        )
+    })
+}

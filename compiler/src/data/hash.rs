@@ -3,9 +3,10 @@
 use qcc_ir::{Graph, Tensor};
 use sha2::{Digest, Sha256};
 
+use crate::model::MARKS_KEY;
+
 const COUNT_KEY: &str = "calibration_samples";
 const HASH_KEY: &str = "calibration_hash";
-pub(crate) const MARKS_KEY: &str = "calibration_marks";
 /// Enough to notice that a quarter of the calibration set is in a test set, 99 times in 100.
 const MARKS: usize = 16;
 

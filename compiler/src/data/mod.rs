@@ -1,42 +1,37 @@
 //! Data sets: NumPy files, folders of them, folders of images, text, and arrays in memory.
 
 mod classes;
-mod convert;
 mod folder;
 mod hash;
 mod images;
-mod implied;
 mod label_file;
 mod layout;
 mod numpy;
 mod samples;
 mod table;
+#[cfg(feature = "tokenizers")]
 mod text;
-mod tokenizer;
 
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-pub(crate) use convert::convert;
+pub(crate) use classes::class_count_warning;
 use folder::Folder;
 pub(crate) use folder::files_in;
-pub(crate) use hash::{MARKS_KEY, SampleHash, record_calibration_set, recorded_calibration_samples};
-pub use images::{Fit, ImageOptions, Layout, Preset};
-use implied::Given;
-pub(crate) use implied::{Extent, has_cache, is_implied, state_of};
+pub(crate) use hash::{SampleHash, record_calibration_set, recorded_calibration_samples};
+pub use images::{Fit, ImageOptions, Preset};
 pub(crate) use numpy::ResultWriter;
 pub use numpy::{NpzWriter, write_npz};
 use qcc_ir::Tensor;
 pub use samples::Samples;
 pub(crate) use table::take_rows;
 use table::{Column, Table};
-use text::Text;
-pub use tokenizer::Tokenizer;
 
+use crate::inputs::{Given, convert_inputs};
 use crate::model::Turn;
 use crate::{Model, Port};
-use qcc_ir::diagnostic::{InFile, Result, quoted};
+use qcc_ir::diagnostic::{InFile, Result};
 
 /// Samples for calibrating, training or evaluating. Files are read a sample at a time, so any size will do.
 ///
@@ -50,13 +45,22 @@ pub struct Dataset {
     carries_state: bool,
     /// The inputs whose arrays may be in the other layout, and what then makes them fit.
     turns: HashMap<String, Turn>,
+    /// Unless it is empty, the numbers in `groups` are places in this list.
+    group_names: Arc<[String]>,
 }
 
 #[derive(Clone)]
 enum Source {
     Tables(Vec<Arc<Table>>),
     Folder(Arc<Folder>, ImageOptions),
-    Text(Arc<Text>),
+    #[cfg(feature = "tokenizers")]
+    Text(Arc<text::Text>),
+}
+
+impl Source {
+    fn is_text(&self) -> bool {
+        !matches!(self, Self::Tables(_) | Self::Folder(..))
+    }
 }
 
 fn columns(arrays: impl IntoIterator<Item = (impl Into<String>, Tensor)>) -> Vec<Column> {
@@ -79,21 +83,6 @@ impl Dataset {
         Ok(Self::from_source(Source::Folder(Arc::new(folder), images.clone())))
     }
 
-    /// Opens a file of plain text, in UTF-8.
-    ///
-    /// A model that continues text gets it in passages of 256 tokens. One that reads a text whole gets a line at a time.
-    pub fn open_text(path: impl AsRef<Path>, tokenizer: &Tokenizer) -> Result<Self> {
-        let path = path.as_ref();
-        let text =
-            Text { text: qcc_formats::files::read_text(path)?, tokenizer: tokenizer.clone(), path: Some(path.into()) };
-        Ok(Self::from_source(Source::Text(Arc::new(text))))
-    }
-
-    /// Text in memory, as [`open_text`](Self::open_text) would read it.
-    pub fn from_text(text: impl Into<String>, tokenizer: &Tokenizer) -> Self {
-        Self::from_source(Source::Text(Arc::new(Text { text: text.into(), tokenizer: tokenizer.clone(), path: None })))
-    }
-
     /// Arrays in memory, as an `.npz` file would hold them.
     pub fn from_arrays(arrays: impl IntoIterator<Item = (impl Into<String>, Tensor)>) -> Self {
         Self::from_batches([arrays])
@@ -111,7 +100,14 @@ impl Dataset {
     }
 
     fn from_source(source: Source) -> Self {
-        Self { source, limit: usize::MAX, is_for_float: false, carries_state: false, turns: HashMap::new() }
+        Self {
+            source,
+            limit: usize::MAX,
+            is_for_float: false,
+            carries_state: false,
+            turns: HashMap::new(),
+            group_names: Arc::default(),
+        }
     }
 
     /// At most `count` samples, spread evenly, so that a set sorted by class keeps its mix.
@@ -122,14 +118,21 @@ impl Dataset {
         Self { limit: count, ..self }
     }
 
+    /// Gives the groups names. Each number in an array called `groups` is then a place in `names`.
+    #[must_use]
+    pub fn group_names(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { group_names: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
     /// Notes whether the data also feeds `other` as plain numbers. Its integers are then real values to a quantized
     /// input too, unless they are of that input's own type.
     pub(crate) fn shared_with(&self, other: &Model) -> Self {
         Self { is_for_float: other.inputs().iter().all(|input| !input.ty.elem.is_quantized()), ..self.clone() }
     }
 
-    /// Says whether a model's declared state is carried even if the data has arrays for it.
-    pub(crate) fn carrying_state(self, carries_state: bool) -> Self {
+    /// Says whether a model's [state](Model::with_state) is carried from sample to sample even if the data has arrays for it.
+    #[must_use]
+    pub fn carrying_state(self, carries_state: bool) -> Self {
         Self { carries_state, ..self }
     }
 
@@ -160,11 +163,4 @@ pub fn read_inputs(path: impl AsRef<Path>, inputs: &[Port]) -> Result<Vec<Tensor
     let tensors = given.completed(inputs, table.read_whole(&given.among(inputs)).in_file(path)?)?;
     convert_inputs(&tensors, inputs).in_file(path)?;
     Ok(tensors)
-}
-
-pub(crate) fn convert_inputs(tensors: &[Tensor], inputs: &[Port]) -> Result<Vec<Tensor>> {
-    let converted = |(tensor, input): (&Tensor, &Port)| {
-        convert(tensor, &input.ty.elem).map_err(|error| error.within(format_args!("input {}", quoted(&input.name))))
-    };
-    tensors.iter().zip(inputs).map(converted).collect()
 }

@@ -5,14 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use qcc_ir::{ElemType, Tensor};
 
-use super::convert::{convert, first_non_finite};
 use super::folder::{Entry, Folder};
 use super::images::Preparer;
-use super::implied::{Given, has_cache, state_of};
 use super::layout::SavedLayout;
 use super::table::{Division, GROUPS, LABELS, Table};
-use super::{Dataset, Source, convert_inputs};
+use super::{Dataset, Source};
 use crate::Port;
+use crate::inputs::{Given, convert, convert_inputs, first_non_finite, has_cache, state_of};
 use qcc_ir::diagnostic::{Error, Result, quoted};
 
 /// How many of a folder's files stay open.
@@ -35,6 +34,7 @@ pub struct Samples {
     len: usize,
     has_labels: bool,
     has_groups: bool,
+    group_names: Arc<[String]>,
     finite_only: bool,
     is_for_float: bool,
     warnings: Vec<String>,
@@ -92,6 +92,7 @@ impl Samples {
             source => {
                 match source {
                     Source::Tables(tables) => tables.iter().try_for_each(|table| add(table.clone(), true))?,
+                    #[cfg(feature = "tokenizers")]
                     Source::Text(text) => {
                         text.tables(all_inputs)?.into_iter().try_for_each(|table| add(table.into(), true))?
                     }
@@ -108,6 +109,7 @@ impl Samples {
             return Err(match &dataset.source {
                 Source::Tables(tables) => tables.iter().fold(error, |error, table| table.blame(error)),
                 Source::Folder(folder, _) => error.in_file(&folder.root),
+                #[cfg(feature = "tokenizers")]
                 Source::Text(_) => error,
             });
         }
@@ -118,6 +120,7 @@ impl Samples {
             carried: carried.map(|(input, state)| (input, state.output.clone())).collect(),
             given,
             is_continued_text: match &dataset.source {
+                #[cfg(feature = "tokenizers")]
                 Source::Text(text) => text.is_continued_by(all_inputs)?,
                 _ => has_cache(all_inputs),
             },
@@ -128,6 +131,7 @@ impl Samples {
             len,
             has_labels,
             has_groups,
+            group_names: dataset.group_names.clone(),
             finite_only: true,
             is_for_float: dataset.is_for_float,
             warnings,
@@ -154,17 +158,6 @@ impl Samples {
     /// The name of each class by its number, where the labels were names.
     pub fn class_names(&self) -> &[String] {
         self.folder.as_ref().map_or(&[], |folder| &folder.class_names)
-    }
-
-    /// A warning if the labels are names, and their numbers do not run to the last of a model's `classes`.
-    pub(crate) fn class_count_warning(&self, classes: usize, label_offset: i64) -> Option<String> {
-        let names = self.class_names().len();
-        (names > 0 && (names as i64).saturating_add(label_offset) != classes as i64).then(|| {
-            format!(
-                "the data names {names} classes and the model has {classes}, so the names may have the wrong numbers; \
-                 check their spelling, and list them all with `--classes` or shift them with `--label-offset`"
-            )
-        })
     }
 
     /// What the user should know about how the data is read.
@@ -270,7 +263,7 @@ impl Samples {
         let group = |entry: Option<&Entry>| entry.and_then(|entry| entry.group.clone()).unwrap_or_default();
         Ok(match self.place(index)? {
             Place::Arrays { table, division, sample, entry } => {
-                let own = table.read_groups(division, sample).map_err(|error| table.blame(error))?;
+                let own = table.read_groups(division, sample, &self.group_names).map_err(|error| table.blame(error))?;
                 own.unwrap_or_else(|| vec![group(entry); division.rows_of(sample).len()])
             }
             Place::Images(_, entries) => entries.iter().map(Some).map(group).collect(),
@@ -357,5 +350,5 @@ fn given_by(dataset: &Dataset, inputs: &[Port]) -> Result<Given> {
     };
     let is_carried = |input: &Port| dataset.carries_state && state_of(input).is_some_and(|state| state.is_declared);
     let has = |input: &Port| first.as_ref().is_some_and(|table| table.has_input(input)) && !is_carried(input);
-    Ok(Given::new(inputs, matches!(dataset.source, Source::Text(_)), has))
+    Ok(Given::new(inputs, dataset.source.is_text(), has))
 }

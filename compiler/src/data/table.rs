@@ -231,12 +231,16 @@ impl Table {
         }
     }
 
-    pub fn read_groups(&self, division: &Division, sample: usize) -> Result<Option<Vec<String>>> {
+    pub fn read_groups(&self, division: &Division, sample: usize, names: &[String]) -> Result<Option<Vec<String>>> {
         let Some(column) = self.extra(GROUPS) else { return Ok(None) };
         let rows = division.rows_in(column, sample)?;
+        let name = |number: f64| match names.get(number as usize) {
+            Some(name) if number >= 0.0 && number.fract() == 0.0 => name.clone(),
+            _ => number.to_string(),
+        };
         Ok(Some(match column {
             Column::Stored(array) if array.is_text() => array.read_texts(rows)?,
-            _ => column.read_rows(rows)?.to_f64().iter().map(f64::to_string).collect(),
+            _ => column.read_rows(rows)?.to_f64().into_iter().map(name).collect(),
         }))
     }
 }

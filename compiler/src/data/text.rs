@@ -1,15 +1,16 @@
 //! Plain text as samples: passages for a model that continues text, and lines for one that reads it whole.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use qcc_ir::Tensor;
 use qcc_ir::diagnostic::{Error, Result, quoted};
 
-use super::Tokenizer;
-use super::implied::has_cache;
 use super::table::{Column, Table};
-use crate::Port;
+use super::{Dataset, Source};
+use crate::inputs::has_cache;
 use crate::model::InputRole;
+use crate::{Port, Tokenizer};
 
 /// The tokens of a passage, unless the model takes fewer.
 const PASSAGE: usize = 256;
@@ -21,6 +22,23 @@ pub(super) struct Text {
     pub text: String,
     pub tokenizer: Tokenizer,
     pub path: Option<PathBuf>,
+}
+
+impl Dataset {
+    /// Opens a file of plain text, in UTF-8.
+    ///
+    /// A model that continues text gets it in passages of 256 tokens. One that reads a text whole gets a line at a time.
+    pub fn open_text(path: impl AsRef<Path>, tokenizer: &Tokenizer) -> Result<Self> {
+        let path = path.as_ref();
+        let text =
+            Text { text: qcc_formats::files::read_text(path)?, tokenizer: tokenizer.clone(), path: Some(path.into()) };
+        Ok(Self::from_source(Source::Text(Arc::new(text))))
+    }
+
+    /// Text in memory, as [`open_text`](Self::open_text) would read it.
+    pub fn from_text(text: impl Into<String>, tokenizer: &Tokenizer) -> Self {
+        Self::from_source(Source::Text(Arc::new(Text { text: text.into(), tokenizer: tokenizer.clone(), path: None })))
+    }
 }
 
 impl Text {

@@ -1,6 +1,7 @@
 //! Whether the data lies in the range that the model's inputs were calibrated for.
 
 use qcc_ir::{Graph, Grid, Role, Tensor, Use, Value};
+use serde::{Deserialize, Serialize};
 
 use crate::text::significant;
 use qcc_ir::diagnostic::quoted;
@@ -11,13 +12,16 @@ const NOTABLE_SHARE: f64 = 0.01;
 const NARROW_SHARE: f32 = 0.05;
 
 /// The values that one quantized input has been given.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct InputRange {
     pub input: usize,
-    grid: Grid,
+    /// The ends of its grid, and the step between points.
+    ends: (f32, f32),
+    step: f32,
     seen: Seen,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Seen {
     values: usize,
     clipped: usize,
@@ -47,13 +51,16 @@ fn first_grid(graph: &Graph, value: Value) -> Option<Grid> {
 
 impl InputRange {
     pub fn of_inputs(graph: &Graph) -> Vec<Self> {
-        let range = |(input, &value)| Some(Self { input, grid: first_grid(graph, value)?, seen: NOTHING });
+        let range = |(input, &value)| {
+            let grid = first_grid(graph, value)?;
+            Some(Self { input, ends: grid.range(), step: grid.scale(), seen: NOTHING })
+        };
         graph.inputs().iter().enumerate().filter_map(range).collect()
     }
 
     /// Looks at an input's real values.
     pub fn measure(&self, tensor: &Tensor) -> Seen {
-        let ((low, high), half_step) = (self.grid.range(), self.grid.scale() / 2.0);
+        let ((low, high), half_step) = (self.ends, self.step / 2.0);
         tensor.to_f32().iter().fold(Seen { values: tensor.len(), ..NOTHING }, |seen, &value| Seen {
             clipped: seen.clipped + usize::from(value < low - half_step || value > high + half_step),
             min: seen.min.min(value),
@@ -68,12 +75,16 @@ impl InputRange {
         self.seen = Seen { values: values + other.values, clipped: clipped + other.clipped, min, max };
     }
 
+    pub fn merge(&mut self, other: &Self) {
+        self.add(other.seen);
+    }
+
     pub fn clipped_percent(&self) -> f64 {
         100.0 * self.seen.clipped as f64 / self.seen.values.max(1) as f64
     }
 
     pub fn warning(&self, name: &str) -> Option<String> {
-        let ((low, high), Seen { min, max, .. }) = (self.grid.range(), self.seen);
+        let ((low, high), Seen { min, max, .. }) = (self.ends, self.seen);
         let problem = if self.clipped_percent() > 100.0 * NOTABLE_SHARE {
             format!("{:.1}% of the values of input {} are clipped", self.clipped_percent(), quoted(name))
         } else if min < max && max.max(0.0) - min.min(0.0) < NARROW_SHARE * (high - low) {

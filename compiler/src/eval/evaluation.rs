@@ -1,9 +1,11 @@
 //! The evidence that an evaluation gives.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+use super::evidence::Evidence;
 use super::interval::paired_interval;
 use super::tally::Tally;
 use super::{LEAST_MATCHED, Predictions, Thresholds};
@@ -45,10 +47,12 @@ pub struct Evaluation {
     pub thresholds: Thresholds,
     /// A sentence for each limit that was missed.
     pub missed: Vec<String>,
+    #[serde(skip)]
+    pub(super) evidence: Arc<Evidence>,
 }
 
 /// One model's costs.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Measured {
     /// What the file holds.

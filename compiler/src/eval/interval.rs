@@ -1,5 +1,7 @@
 //! How far a measured change in accuracy, or a measured SQNR, can be trusted.
 
+use serde::{Deserialize, Serialize};
+
 const Z_95: f64 = 1.959_964;
 
 /// A 95% interval for the change in accuracy when two models answer the same `count` samples, of which the second
@@ -14,7 +16,7 @@ pub(super) fn paired_interval(gained: usize, lost: usize, count: usize) -> [f64;
 }
 
 /// How much the samples differ in signal and noise, and so how far their SQNR can be trusted.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Scatter {
     count: f64,
     signal: f64,
@@ -39,6 +41,15 @@ impl Scatter {
         self.signal_squared += signal * signal;
         self.noise_squared += noise * noise;
         self.product += signal * noise;
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.count += other.count;
+        self.signal += other.signal;
+        self.noise += other.noise;
+        self.signal_squared += other.signal_squared;
+        self.noise_squared += other.noise_squared;
+        self.product += other.product;
     }
 
     /// How far the SQNR of as many new samples may well lie below that of these, in dB.

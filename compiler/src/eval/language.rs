@@ -1,7 +1,7 @@
 //! How well a language model predicts each next token, and how far its predictions are from another model's.
 
 use qcc_ir::Tensor;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// A language model's figures, over every position of every sample.
 #[derive(Clone, Debug, Serialize)]
@@ -17,7 +17,7 @@ pub struct Predictions {
     pub divergence: Option<f64>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Sums {
     tokens: usize,
     /// The negative logarithms of the right token's chance, for the model and the other one.

@@ -5,6 +5,7 @@ mod clipping;
 mod closeness;
 mod display;
 mod evaluation;
+mod evidence;
 mod interval;
 mod language;
 mod options;
@@ -12,22 +13,21 @@ mod scorer;
 mod scoring;
 mod tally;
 mod varying;
+mod warnings;
 
 pub(crate) use alignment::aligned;
 pub(crate) use closeness::{BROKEN_DB, CLOSE_DB, LEAST_MATCHED};
 pub(crate) use display::decibels;
 pub use evaluation::{Accuracy, Evaluation, Measured, Quality};
+use evidence::{Evidence, RanOn, Setting, weights_checksum};
 pub use language::Predictions;
 pub use options::{EvalOptions, Thresholds};
 pub(crate) use scorer::{Entries, OutputScore, Sample, Scorer, Scores};
-use scoring::{Contender, Scoring, Totals};
-use tally::Tally;
+use scoring::{Contender, Scoring};
 
 use crate::machine::peak_memory_bytes;
-use crate::{Compiler, Dataset, Model, Port, Samples};
-use qcc_ir::diagnostic::{Error, Result, quoted};
-
-const FORMAT_VERSION: u32 = 1;
+use crate::{Compiler, Dataset, Machine, Model, Port, Samples};
+use qcc_ir::diagnostic::{Error, Result};
 
 impl Compiler {
     /// Measures `model` on `data`. A missed threshold is part of the result: see [`Evaluation::check`].
@@ -50,39 +50,23 @@ impl Compiler {
 
         let contenders: Vec<_> = [Some(&own), against.as_ref()].into_iter().flatten().collect();
         let mut measured = measure(&contenders, options)?.into_iter();
-        let quality = |name: String, tally: &Tally| Quality::new(name, tally, against.is_some());
-        let class_name = |class: usize| {
-            let label = usize::try_from(class as i64 - options.label_offset).ok();
-            label.and_then(|label| own.samples.class_names().get(label).cloned()).unwrap_or_else(|| class.to_string())
-        };
-        let inputs = model.inputs();
-        let scores = &totals.scores;
-        let main = scores.labelled().or(scores.outputs.first());
-        let classes = main.into_iter().flat_map(|main| &main.classes);
-        let groups = main.into_iter().flat_map(|main| &main.groups);
-        let mut evaluation = Evaluation {
-            format_version: FORMAT_VERSION,
-            machine: own.session.machine(),
-            samples: totals.rows,
+        let Machine { cpu, backend, isa, threads, .. } = own.session.machine();
+        let evidence = Evidence {
+            setting: Setting {
+                weights: contenders.iter().map(|contender| weights_checksum(contender.model)).collect(),
+                class_names: own.samples.class_names().into(),
+                has_labels: own.samples.has_labels(),
+                label_offset: options.label_offset,
+            },
+            ran_on: RanOn { cpu, backend, isa, threads },
             model: measured.next().expect("the model under test is measured"),
             against: measured.next(),
-            outputs: scores.outputs.iter().map(|output| output.quality(against.is_some())).collect(),
-            main_output: main.map(|main| main.name().to_owned()),
-            classes: worst_first(classes.map(|(&class, tally)| quality(class_name(class), tally))),
-            groups: worst_first(groups.map(|(group, tally)| quality(group.clone(), tally))),
-            clipped: totals
-                .ranges
-                .iter()
-                .map(|range| (inputs[range.input].name.clone(), range.clipped_percent()))
-                .collect(),
-            predictions: totals.language.predictions(),
             peak_memory_bytes: peak_memory_bytes(),
-            warnings: Vec::new(),
+            data_warnings: own.samples.warnings().into(),
             thresholds: options.thresholds.clone(),
-            missed: Vec::new(),
+            totals,
         };
-        evaluation.missed = evaluation.find_missed()?;
-        evaluation.warnings = warnings(&evaluation, &totals, &own.samples, options.label_offset);
+        let evaluation = evidence.into_evaluation()?;
         evaluation.warnings.iter().for_each(|warning| self.progress().warn(warning));
         Ok(evaluation)
     }
@@ -152,59 +136,4 @@ fn measure(contenders: &[&Contender], options: &EvalOptions) -> Result<Vec<Measu
         }
     }
     Ok(measured)
-}
-
-fn worst_first(parts: impl Iterator<Item = Quality>) -> Vec<Quality> {
-    let mut parts: Vec<_> = parts.collect();
-    parts.sort_by(|a, b| {
-        a.merit().iter().zip(b.merit()).fold(std::cmp::Ordering::Equal, |order, (a, b)| order.then(a.total_cmp(&b)))
-    });
-    parts
-}
-
-fn warnings(evaluation: &Evaluation, totals: &Totals, samples: &Samples, label_offset: i64) -> Vec<String> {
-    let mut warnings = samples.warnings().to_vec();
-    let classified = totals.scores.labelled().map(|output| &output.tally).filter(|tally| tally.is_classified());
-    warnings.extend(classified.and_then(|tally| samples.class_count_warning(tally.classes, label_offset)));
-    warnings.extend(
-        totals.ranges.iter().filter_map(|range| range.warning(&evaluation.model.summary.inputs[range.input].name)),
-    );
-    if totals.has_calibration_samples {
-        warnings.push(
-            "the test data holds samples that the model was calibrated on, so these figures may flatter it".into(),
-        );
-    }
-    if let Some((output, db)) = evaluation.least_close_output()
-        && let Some(part) = &output.worst_part
-        && db < CLOSE_DB
-        && output.sqnr_db >= Some(CLOSE_DB)
-    {
-        let name = quoted(&output.name);
-        warnings.push(format!("the SQNR of output {name} flatters it: for {part}, it is only {}", decibels(db)));
-    }
-    for output in &evaluation.outputs {
-        let name = quoted(&output.name);
-        if output.by_spectrum {
-            warnings.push(format!(
-                "the length of output {name} depends on values, so only its spectrum and length are compared"
-            ));
-        } else if output.other_sizes > 0 && output.matched.is_none() {
-            let count = output.other_sizes;
-            warnings.push(format!("output {name} differs in size on {count} of the samples, which are left out"));
-        }
-    }
-    // Timings of equal models differ by a few percent.
-    if let Some(ratio) = evaluation.speed_up().filter(|&ratio| ratio < 0.95) {
-        warnings.push(format!(
-            "the model is slower than the one it is compared with ({ratio:.2}x the speed); `qcc bench --profile` shows where the time goes"
-        ));
-    }
-    if totals.scores.labelled().is_none() && evaluation.predictions.is_none() {
-        match (samples.has_labels(), &evaluation.against) {
-            (true, _) => warnings.push("the labels fit the shape of no output, so they were not used".into()),
-            (false, None) => warnings.push("quality was not measured: give labels, or a model to compare with".into()),
-            (false, Some(_)) => {}
-        }
-    }
-    warnings
 }

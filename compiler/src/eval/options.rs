@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Dataset, Model, SessionOptions};
 
@@ -18,7 +18,7 @@ pub struct EvalOptions {
 }
 
 /// The limits that a model was held to.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Thresholds {
     /// The largest loss of top-1 accuracy, in points.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use qcc_ir::diagnostic::{Error, Result, quoted};
 use qcc_ir::{Graph, Tensor};
+use serde::{Deserialize, Serialize};
 
 use super::Quality;
 use super::closeness::{Closeness, may_hold_probabilities};
@@ -15,7 +16,7 @@ use super::varying::{self, Aligned, Freedom, squeezed};
 const NOTABLE_DB: f64 = 1.0;
 
 /// What is known of one output before any sample has run.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Output {
     name: String,
     may_hold_probabilities: bool,
@@ -59,19 +60,19 @@ struct ScoredOutput {
 }
 
 /// How many entries some lists have, and how many of them both models gave.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Entries {
     pub all: usize,
     pub paired: usize,
 }
 
 /// The totals of each output.
-#[derive(Clone)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Scores {
     pub outputs: Vec<OutputScore>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct OutputScore {
     about: Output,
     pub(super) tally: Tally,
@@ -82,8 +83,8 @@ pub(crate) struct OutputScore {
     other_sizes: usize,
     pub entries: Option<Entries>,
     by_spectrum: bool,
-    /// Set if the labels have this output's shape, but one is not among its classes.
-    misfit: Option<Error>,
+    /// Whether the labels have this output's shape, but one is not among its classes.
+    has_misfit: bool,
 }
 
 impl Scorer {
@@ -109,7 +110,7 @@ impl Scorer {
             other_sizes: 0,
             entries: None,
             by_spectrum: false,
-            misfit: None,
+            has_misfit: false,
         };
         Scores { outputs: self.outputs.iter().map(empty).collect() }
     }
@@ -209,8 +210,8 @@ impl Scores {
     pub fn add(&mut self, sample: ScoredSample) -> Result<()> {
         let mut new_misfit = None;
         for (total, scored) in self.outputs.iter_mut().zip(sample.outputs) {
-            if total.misfit.is_none() && scored.misfit.is_some() {
-                total.misfit = scored.misfit.clone();
+            if !total.has_misfit && scored.misfit.is_some() {
+                total.has_misfit = true;
                 new_misfit = scored.misfit.clone();
             }
             total.add(scored, &sample.groups);
@@ -219,6 +220,11 @@ impl Scores {
             Some(misfit) if !self.outputs.iter().any(OutputScore::fits_labels) => Err(misfit),
             _ => Ok(()),
         }
+    }
+
+    /// Adds the totals of other samples, from the same scorer.
+    pub fn merge(&mut self, other: &Self) {
+        self.outputs.iter_mut().zip(&other.outputs).for_each(|(own, other)| own.merge(other));
     }
 
     /// Takes from a sample only how its reference's columns spread.
@@ -242,11 +248,7 @@ impl OutputScore {
     fn add(&mut self, scored: ScoredOutput, groups: &[String]) {
         self.other_sizes += usize::from(scored.has_other_size);
         self.by_spectrum |= scored.by_spectrum;
-        if let Some(Entries { all, paired }) = scored.entries {
-            let total = self.entries.get_or_insert_default();
-            total.all += all;
-            total.paired += paired;
-        }
+        self.add_entries(scored.entries);
         for (row, (tally, class)) in scored.rows.into_iter().enumerate() {
             self.tally += tally;
             self.scatter.add(tally.difference.signal, tally.difference.noise);
@@ -262,12 +264,38 @@ impl OutputScore {
         }
     }
 
+    fn add_entries(&mut self, entries: Option<Entries>) {
+        if let Some(Entries { all, paired }) = entries {
+            let total = self.entries.get_or_insert_default();
+            total.all += all;
+            total.paired += paired;
+        }
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.tally += other.tally;
+        self.scatter.merge(&other.scatter);
+        self.other_sizes += other.other_sizes;
+        self.by_spectrum |= other.by_spectrum;
+        self.has_misfit |= other.has_misfit;
+        self.add_entries(other.entries);
+        for (&class, &tally) in &other.classes {
+            *self.classes.entry(class).or_default() += tally;
+        }
+        for (group, &tally) in &other.groups {
+            *self.groups.entry(group.clone()).or_default() += tally;
+        }
+        if let Some(closeness) = &other.closeness {
+            self.closeness.get_or_insert_default().merge(closeness.clone());
+        }
+    }
+
     pub fn name(&self) -> &str {
         &self.about.name
     }
 
     pub fn fits_labels(&self) -> bool {
-        self.misfit.is_none() && self.tally.fits_labels()
+        !self.has_misfit && self.tally.fits_labels()
     }
 
     /// How far the SQNR on as many new samples may well lie below this one, in dB.
@@ -292,7 +320,7 @@ impl OutputScore {
 
     pub fn quality(&self, compared: bool) -> Quality {
         let mut tally = self.tally;
-        if self.misfit.is_some() {
+        if self.has_misfit {
             tally.forget_labels();
         }
         let has_fixed_order = self.closeness.as_ref().is_some_and(Closeness::has_columns_in_fixed_order);

@@ -3,11 +3,13 @@
 use std::collections::HashSet;
 
 use qcc_ir::Tensor;
+use serde::{Deserialize, Serialize};
 
 use super::clipping::{InputRange, Seen};
 use super::language;
 use super::scorer::{Sample, ScoredSample, Scorer, Scores};
-use crate::data::{SampleHash, convert, recorded_calibration_samples, take_rows};
+use crate::data::{SampleHash, recorded_calibration_samples, take_rows};
+use crate::inputs::convert;
 use crate::model::{InputRole, logits_output};
 use crate::parallel::in_order;
 use crate::{Model, Port, Progress, Runner, Samples, Session};
@@ -28,6 +30,7 @@ pub(super) struct Scoring<'a> {
     pub label_offset: i64,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Totals {
     pub rows: usize,
     pub scores: Scores,
@@ -181,6 +184,14 @@ fn counterparts(model: &Model, against: &Model) -> Result<Vec<usize>> {
 }
 
 impl Totals {
+    pub fn merge(&mut self, other: &Self) {
+        self.rows += other.rows;
+        self.language.add(other.language);
+        self.has_calibration_samples |= other.has_calibration_samples;
+        self.ranges.iter_mut().zip(&other.ranges).for_each(|(own, other)| own.merge(other));
+        self.scores.merge(&other.scores);
+    }
+
     fn add(&mut self, scored: Scored) -> Result<()> {
         self.rows += scored.rows;
         self.language.add(scored.language);

@@ -3,9 +3,10 @@
 use std::ops::AddAssign;
 
 use qcc_ir::diagnostic::{Error, Result};
+use serde::{Deserialize, Serialize};
 
 /// Signal and noise between a model's values and a reference's.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Difference {
     pub values: usize,
     pub equal: usize,
@@ -50,14 +51,14 @@ impl AddAssign for Difference {
 }
 
 /// How one model did against the labels.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Score {
     pub top1: usize,
     pub top5: usize,
     pub error: Difference,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Tally {
     pub rows: usize,
     /// The most classes that any row had.

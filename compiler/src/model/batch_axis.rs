@@ -3,7 +3,7 @@
 use qcc_ir::ops::{Attention, MatMul, Recurrent};
 use qcc_ir::{Dim, Graph, Node, Value};
 
-use crate::quantize::is_convolution;
+use super::is_convolution;
 
 /// Whether cutting `input` along axis 0 would change what the model computes.
 pub(super) fn starts_with_a_sequence(graph: &Graph, input: Value) -> bool {

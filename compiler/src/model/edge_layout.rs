@@ -6,7 +6,17 @@ use qcc_ir::ops::{AvgPool, Concat, Conv, ConvTranspose, MaxPool, Pad, Reshape, R
 use qcc_ir::{Graph, Node, Role, Use, Value, Values};
 use qcc_passes::Pipeline;
 
-use crate::Layout;
+/// Where an input has its colour channels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[non_exhaustive]
+pub enum Layout {
+    /// Before the height and width
+    Nchw,
+    /// After the height and width
+    Nhwc,
+}
+
 use qcc_ir::diagnostic::{Error, Result};
 
 /// The permutation that takes an image from one layout to the other.

@@ -12,18 +12,21 @@ mod summary;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+pub use edge_layout::Layout;
 pub(crate) use edge_layout::{Turn, turn_between, with_turned_edges};
 pub(crate) use float_ops::float_nodes;
-use qcc_ir::{Graph, Registry, TensorType};
+use qcc_ir::ops::{Conv, ConvTranspose};
+use qcc_ir::{Graph, NodeId, Registry, TensorType};
 pub(crate) use roles::{InputRole, StateRole, logits_output};
 pub(crate) use shared_sizes::SharedSizes;
 pub(crate) use slow_nodes::with_free_sizes;
 pub(crate) use state::{Cache, StatePair, state_pairs};
-pub(crate) use summary::weight_kind;
+pub(crate) use summary::{MARKS_KEY, weight_kind};
 pub use summary::{PortSummary, Summary};
 
-use qcc_formats::{Format, LoadOptions};
+use qcc_formats::{Format, LoadOptions, SharedBytes};
 use qcc_ir::diagnostic::{Error, InFile, Result};
 
 /// One input or output of a model.
@@ -46,13 +49,15 @@ pub struct Port {
 pub struct Model {
     graph: Graph,
     path: Option<PathBuf>,
+    /// The length of the bytes that it was read from, if it has no file.
+    source_bytes: Option<u64>,
     /// Whether the graph is an ONNX file's, which writes an integer operator as a float one between conversions.
     may_be_qdq: bool,
 }
 
 impl From<Graph> for Model {
     fn from(graph: Graph) -> Self {
-        Self { graph, path: None, may_be_qdq: false }
+        Self { graph, path: None, source_bytes: None, may_be_qdq: false }
     }
 }
 
@@ -65,7 +70,27 @@ impl Model {
     pub(crate) fn load_with(path: &Path, options: &LoadOptions, registry: &Registry) -> Result<Self> {
         let _span = tracing::info_span!("load", name = %path.display()).entered();
         let graph = qcc_formats::load(path, options, registry).in_file(path)?;
-        Ok(Self { graph, path: Some(path.into()), may_be_qdq: Format::of(path)? == Format::Onnx })
+        Ok(Self { graph, path: Some(path.into()), source_bytes: None, may_be_qdq: Format::of(path)? == Format::Onnx })
+    }
+
+    /// Reads the contents of a file of any of those formats, such as a `Vec<u8>` or what `include_bytes!` gives.
+    ///
+    /// The model may keep `bytes`, and share its weights with them. One with weights in a second file needs its path.
+    pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
+        Self::from_bytes_with(Arc::new(bytes), &LoadOptions::default(), &qcc_formats::operators())
+    }
+
+    pub(crate) fn from_bytes_with(bytes: SharedBytes, options: &LoadOptions, registry: &Registry) -> Result<Self> {
+        let _span = tracing::info_span!("load").entered();
+        let format = qcc_formats::format_of((*bytes).as_ref())?;
+        let source_bytes = Some((*bytes).as_ref().len() as u64);
+        let graph = qcc_formats::load_bytes(bytes, format, options, registry)?;
+        Ok(Self { graph, path: None, source_bytes, may_be_qdq: format == Format::Onnx })
+    }
+
+    /// The contents of a file in `format`, with all the weights. For `.qir` they are text, which is several times larger.
+    pub fn to_bytes(&self, format: Format) -> Result<Vec<u8>> {
+        qcc_formats::to_bytes(&self.graph, format, &drop).map_err(|error| self.blame(error))
     }
 
     /// Writes the format that `path` ends in. After a failure, an older file is as it was.
@@ -81,7 +106,7 @@ impl Model {
     }
 
     /// The model with each image among its inputs and outputs in this layout. It is an error if there is none.
-    pub fn with_io_layout(&self, layout: crate::Layout) -> Result<Self> {
+    pub fn with_io_layout(&self, layout: Layout) -> Result<Self> {
         let graph = edge_layout::with_layout(&self.graph, layout).map_err(|error| self.blame(error))?;
         Ok(Self { may_be_qdq: self.may_be_qdq, ..self.with_graph(graph) })
     }
@@ -166,7 +191,7 @@ impl Model {
 
     /// Another graph that messages attribute to this model's file.
     pub(crate) fn with_graph(&self, graph: Graph) -> Self {
-        Self { graph, path: self.path.clone(), may_be_qdq: false }
+        Self { graph, path: self.path.clone(), source_bytes: self.source_bytes, may_be_qdq: false }
     }
 
     /// Names this model's file in `error`.
@@ -176,4 +201,8 @@ impl Model {
             None => error.into(),
         }
     }
+}
+
+pub(crate) fn is_convolution(graph: &Graph, id: NodeId) -> bool {
+    graph[id].is::<Conv>() || graph[id].is::<ConvTranspose>()
 }

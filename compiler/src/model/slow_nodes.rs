@@ -3,6 +3,7 @@
 use qcc_backend::{CompileOptions, legalize};
 use qcc_ir::{Binding, Graph};
 
+use super::roles::{InputRole, input_roles};
 use crate::Compiler;
 use crate::session::clean_up;
 
@@ -25,10 +26,14 @@ impl Compiler {
 
 /// The graph with 1 for each free first axis and `size` for the other free ones, if it takes those.
 pub(crate) fn with_free_sizes(graph: &Graph, size: usize) -> Option<Graph> {
-    let shape = |&input| {
+    let roles = input_roles(graph);
+    let has_cache = roles.iter().any(|role| matches!(role, Some(InputRole::State(it)) if it.grows_along.is_some()));
+    let shape = |(&input, role): (_, &Option<InputRole>)| {
+        // A mask covers the cache and the new tokens.
+        let size = if has_cache && *role == Some(InputRole::Mask) { 2 * size } else { size };
         let dims = graph.ty(input).shape.iter().enumerate();
         dims.map(|(axis, dim)| dim.fixed().unwrap_or(if axis == 0 { 1 } else { size })).collect()
     };
-    let bindings: Vec<_> = graph.inputs().iter().map(shape).map(Binding::Shape).collect();
+    let bindings: Vec<_> = graph.inputs().iter().zip(&roles).map(shape).map(Binding::Shape).collect();
     graph.specialised(&bindings).ok()
 }

@@ -4,14 +4,17 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
 use qcc_ir::{Dim, ElemType, Granularity, Graph, Tensor};
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Model, Port};
 use crate::text::{Columns, byte_size};
 use qcc_ir::diagnostic::{listed, printable};
 
+/// The key of a graph's metadata that has the hashes of a few calibration samples, which tell a reader nothing.
+pub(crate) const MARKS_KEY: &str = "calibration_marks";
+
 /// What a model holds. Its `Display` is the text of `qcc inspect`, and it serializes to that command's JSON.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Summary {
     /// The file that it was read from.
@@ -39,7 +42,7 @@ pub struct Summary {
 }
 
 /// An input or an output in a [`Summary`].
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PortSummary {
     /// Its name.
@@ -48,7 +51,7 @@ pub struct PortSummary {
     #[serde(rename = "type")]
     pub dtype: String,
     /// Its dimensions; a free one serializes as text.
-    #[serde(serialize_with = "serialize_shape")]
+    #[serde(serialize_with = "serialize_shape", deserialize_with = "deserialize_shape")]
     pub shape: Vec<Dim>,
     /// Its scale, if it is quantized per tensor.
     pub scale: Option<f32>,
@@ -60,6 +63,15 @@ fn serialize_shape<S: Serializer>(shape: &[Dim], serializer: S) -> Result<S::Ok,
     let text = |dim: &Dim| dim.as_symbol().map_or_else(|| dim.to_string(), str::to_owned);
     serializer
         .collect_seq(shape.iter().map(|dim| dim.fixed().map_or_else(|| text(dim).into(), serde_json::Value::from)))
+}
+
+fn deserialize_shape<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Dim>, D::Error> {
+    let dim = |size: serde_json::Value| match (size.as_u64(), size.as_str()) {
+        (Some(size), _) => Dim::from(size as usize),
+        (_, Some(name)) if name != Dim::UNKNOWN.to_string() => Dim::symbol(name),
+        _ => Dim::UNKNOWN,
+    };
+    Ok(Vec::deserialize(deserializer)?.into_iter().map(dim).collect())
 }
 
 impl From<Port> for PortSummary {
@@ -100,7 +112,7 @@ impl Summary {
         let float_ops = model.float_ops();
         Self {
             file: model.path().map(|path| path.display().to_string()),
-            file_bytes: model.path().and_then(qcc_formats::stored_bytes),
+            file_bytes: model.path().and_then(qcc_formats::stored_bytes).or(model.source_bytes),
             inputs: model.inputs().into_iter().map(Into::into).collect(),
             outputs: model.outputs().into_iter().map(Into::into).collect(),
             ops,
@@ -181,7 +193,7 @@ impl fmt::Display for Summary {
         let shown = self
             .provenance
             .iter()
-            .filter(|(key, _)| ![crate::data::MARKS_KEY, qcc_formats::TFLITE_SOURCE_KEY].contains(&key.as_str()));
+            .filter(|(key, _)| ![MARKS_KEY, qcc_formats::TFLITE_SOURCE_KEY].contains(&key.as_str()));
         section("provenance", shown.flat_map(entry).collect());
         lines.fmt(f)
     }

@@ -1,7 +1,8 @@
 //! The modes, and which one a model gets.
 
+use crate::model::is_convolution;
 use qcc_ir::diagnostic::{Error, Result};
-use qcc_ir::ops::{Conv, ConvTranspose, Recurrent};
+use qcc_ir::ops::Recurrent;
 use qcc_ir::{Graph, NodeId};
 use qcc_passes::quantize::{Io, has_attention};
 
@@ -124,10 +125,6 @@ fn option_that_needs_ranges(job: &Job<'_>) -> Option<&'static str> {
 
 fn is_sequential(graph: &Graph) -> bool {
     has_attention(graph) || graph.live_order().into_iter().any(|id| graph[id].is::<Recurrent>())
-}
-
-pub(crate) fn is_convolution(graph: &Graph, id: NodeId) -> bool {
-    graph[id].is::<Conv>() || graph[id].is::<ConvTranspose>()
 }
 
 /// Whether much of the work is in convolutions wider than 1×1, which only calibrated ranges make integer, or most of it

@@ -124,6 +124,11 @@ impl Profile {
 
     /// Writes the profile, as JSON.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        write_atomically(path.as_ref(), &self.to_bytes()?)
+    }
+
+    /// What [`save`](Self::save) writes.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let tensor = |(name, statistics): (&String, &Statistics)| {
             let ((min, max), bins) = (statistics.range(), statistics.bins());
             StoredTensor { name: name.clone(), range_bits: [min, max].map(f32::to_bits), bins }
@@ -136,15 +141,16 @@ impl Profile {
             samples,
             tensors: self.ranges.iter().map(tensor).collect(),
         };
-        write_atomically(path.as_ref(), &serde_json::to_vec(&stored).map_err(Error::data)?)
+        serde_json::to_vec(&stored).map_err(Error::data)
     }
 
     /// Reads what [`save`](Self::save) wrote.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Self::parse(&std::fs::read(&path).in_file(&path)?).in_file(path)
+        Self::from_bytes(&std::fs::read(&path).in_file(&path)?).in_file(path)
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self> {
+    /// Reads the contents of such a file.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Header {
             qcc_profile: u32,

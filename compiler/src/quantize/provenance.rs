@@ -9,10 +9,10 @@ use qcc_ir::{Graph, OperandRole, Role};
 use qcc_passes::{Fact, LayerForm, Remark, RemarkKind};
 
 use super::job::{Goal, Job};
-use super::mode::is_convolution;
 use super::{Check, Mode, Repair, recipe, target};
 use crate::data::{SampleHash, record_calibration_set};
 use crate::model::float_nodes;
+use crate::model::is_convolution;
 
 /// The note in which a quantized model keeps the passes' remarks, one to a line.
 pub(crate) const REMARKS_KEY: &str = "remarks";

@@ -28,7 +28,7 @@ pub fn write_recipe(path: impl AsRef<Path>, recipe: &Recipe) -> Result<()> {
 }
 
 /// Fails if writing a recipe to `path` would lose what someone else wrote there.
-pub(crate) fn check_replaceable(path: &Path) -> Result<()> {
+pub fn check_replaceable(path: &Path) -> Result<()> {
     if !path.is_file() {
         return Ok(());
     }

@@ -11,8 +11,8 @@ use std::path::Path;
 use minijinja::{Environment, context};
 use verdict::Verdict;
 
-use crate::data::MARKS_KEY;
 use crate::eval::aligned;
+use crate::model::MARKS_KEY;
 use crate::quantize::REMARKS_KEY;
 use crate::{Compiler, Dataset, EvalOptions, Evaluation, Model};
 use qcc_formats::files::write_atomically;

@@ -6,7 +6,7 @@ use qcc_ir::diagnostic::{Error, ErrorKind, Result, quoted};
 
 use super::{Session, Stream};
 use crate::Port;
-use crate::data::{Extent, has_cache, is_implied};
+use crate::inputs::{Extent, has_cache, is_implied};
 use crate::model::{InputRole, logits_output};
 
 /// A prompt is read this many tokens at a time, so that the layers' results stay small however long it is.

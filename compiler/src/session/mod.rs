@@ -1,10 +1,13 @@
 //! Running a model: one program for all sizes or, where the back end needs it, one for each input shape.
 
+mod buffer;
 mod compile;
 mod fallback;
 mod files;
 mod generate;
 mod runner;
+#[cfg(feature = "quantize")]
+mod samples;
 mod stepper;
 mod stream;
 mod timing;
@@ -13,6 +16,7 @@ use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use buffer::Buffer;
 use compile::Compiled;
 pub(crate) use compile::clean_up;
 use fallback::WithFallback;
@@ -28,8 +32,8 @@ pub(crate) use timing::time_in_turns;
 pub use timing::{Latency, Step};
 
 use crate::model::SharedSizes;
-use crate::parallel::{available_threads, in_order};
-use crate::{Compiler, Machine, Model, Port, Progress, Samples};
+use crate::parallel::available_threads;
+use crate::{Compiler, Machine, Model, Port, Progress};
 use qcc_ir::diagnostic::{Result, quoted};
 
 /// How many programs, each for its own input shapes, are kept.
@@ -158,61 +162,30 @@ impl Session {
         outputs
     }
 
+    /// Like [`run`](Self::run), with a buffer of the caller's for each output.
+    ///
+    /// ```no_run
+    /// use qcc::{Buffer, Model, Session, Tensor};
+    ///
+    /// let session = Session::new(&Model::from_bytes(std::fs::read("model.qcm")?)?)?;
+    /// let mut scores = [0f32; 10];
+    /// session.run_into(&[Tensor::from_vec(&[1, 3], vec![0.5f32; 3])], &mut [Buffer::new(&mut scores)])?;
+    /// # Ok::<(), qcc::Error>(())
+    /// ```
+    pub fn run_into(&self, inputs: &[Tensor], outputs: &mut [Buffer<'_>]) -> Result<()> {
+        self.fill(outputs, &self.run(inputs)?)
+    }
+
     /// Working memory of one's own, for many runs in a row.
     pub fn runner(&self) -> Runner<'_> {
         Runner::new(self, self.threads, None)
     }
 
-    /// A runner that keeps to the thread that calls it.
-    pub(crate) fn sample_runner(&self) -> Runner<'_> {
-        Runner::new(self, 1, None)
-    }
-
-    /// A runner for each thread that `count` samples can keep busy.
-    pub(crate) fn sample_runners(&self, count: usize) -> Vec<Runner<'_>> {
-        (0..self.threads.min(count).max(1)).map(|_| self.sample_runner()).collect()
-    }
-
-    /// Runners for all of `samples`. Where one sample needs the state that the last left, there is only one.
-    pub(crate) fn runners_for(&self, samples: &Samples) -> Vec<Runner<'_>> {
-        self.sample_runners(if samples.carried().is_empty() { samples.len() } else { 1 })
-    }
-
-    /// Runs every sample, with threads across samples, and gives `consume` each one's index and outputs, in order.
-    ///
-    /// Declared [state](Model::with_state) that the data has no arrays for is carried from sample to sample.
-    pub fn run_all(
-        &self,
-        samples: &Samples,
-        consume: impl FnMut(usize, Vec<Tensor>) -> Result<()> + Send,
-    ) -> Result<()> {
-        self.map_samples(samples, "running", |_, _, outputs| Ok(outputs), consume)
-    }
-
-    /// Runs every sample and calls `map(index, inputs, outputs)` on the same thread. `consume` gets the results in order.
-    pub(crate) fn map_samples<T>(
-        &self,
-        samples: &Samples,
-        task: &str,
-        map: impl Fn(usize, Vec<Tensor>, Vec<Tensor>) -> Result<T> + Sync,
-        mut consume: impl FnMut(usize, T) -> Result<()> + Send,
-    ) -> Result<()> {
-        let _span = tracing::info_span!("samples", name = %task).entered();
-        let task = self.progress.task(task, samples.len());
-        let work = |runner: &mut Runner, index| {
-            let inputs = samples.get(index)?;
-            let outputs = runner.run_sample(samples, index, &inputs).map_err(|error| samples.blame(index, error))?;
-            map(index, inputs, outputs)
-        };
-        let consume = |index, result| consume(index, result).and_then(|()| task.advance());
-        in_order(&mut self.runners_for(samples), samples.len(), work, consume)
-    }
-
     /// Seeded inputs to time the model with. A free dimension is taken as 1.
     pub fn example_inputs(&self) -> Result<Vec<Tensor>> {
         let example = |port @ Port { ty, .. }: &Port| {
-            if crate::data::has_cache(&self.inputs) && crate::data::is_implied(port, true) {
-                return crate::data::Extent { batch: 1, past: 0, new: 1 }.make(port);
+            if crate::inputs::has_cache(&self.inputs) && crate::inputs::is_implied(port, true) {
+                return crate::inputs::Extent { batch: 1, past: 0, new: 1 }.make(port);
             }
             let shape: Vec<_> = ty.shape.iter().map(|dim| dim.fixed().unwrap_or(1)).collect();
             // A random mask could hide most of the work.
@@ -239,7 +212,7 @@ impl Session {
             let names = qcc_ir::diagnostic::listed(self.inputs.iter().map(|input| &input.name));
             return Err(crate::Error::data(format!("{} arrays were given, but the inputs are {names}", inputs.len())));
         }
-        crate::data::convert_inputs(inputs, &self.inputs)
+        crate::inputs::convert_inputs(inputs, &self.inputs)
     }
 
     fn compiled(&self, inputs: &[Tensor], threads: usize) -> Result<Arc<Compiled>> {

@@ -5,18 +5,17 @@ use std::sync::Arc;
 use qcc_backend::{Executor, StepProfile};
 use qcc_ir::Tensor;
 
-use super::Session;
 use super::compile::Compiled;
-use crate::Samples;
+use super::{Buffer, Session};
 use qcc_ir::diagnostic::Result;
 
 /// Runs a [`Session`]'s model, one inference at a time. All the runners of a session share its weights.
 pub struct Runner<'a> {
-    session: &'a Session,
+    pub(super) session: &'a Session,
     threads: usize,
     active: Option<Active>,
     /// The state that the last sample of a data set left.
-    carried: Vec<Tensor>,
+    pub(super) carried: Vec<Tensor>,
 }
 
 /// The program that ran last.
@@ -40,22 +39,9 @@ impl<'a> Runner<'a> {
         self.execute(inputs, |executor, inputs| executor.run(inputs))
     }
 
-    /// Like [`run`](Self::run), with the state that `samples` carry. Those must be run in order.
-    pub(crate) fn run_sample(&mut self, samples: &Samples, index: usize, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        if samples.carried().is_empty() {
-            return self.run(inputs);
-        }
-        let mut inputs = inputs.to_vec();
-        if samples.follows_on(index)? {
-            for ((input, _), state) in samples.carried().iter().zip(&self.carried) {
-                inputs[*input] = state.clone();
-            }
-        }
-        let outputs = self.run(&inputs)?;
-        let named = self.session.model.graph().outputs();
-        let position = |(_, name): &(usize, String)| named.iter().position(|output| output.name == *name);
-        self.carried = samples.carried().iter().filter_map(position).map(|output| outputs[output].clone()).collect();
-        Ok(outputs)
+    /// Like [`run`](Self::run), with a buffer of the caller's for each output.
+    pub fn run_into(&mut self, inputs: &[Tensor], outputs: &mut [Buffer<'_>]) -> Result<()> {
+        self.session.fill(outputs, &self.run(inputs)?)
     }
 
     pub(super) fn profile(&mut self, inputs: &[Tensor]) -> Result<Vec<StepProfile>> {

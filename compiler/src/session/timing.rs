@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use qcc_ir::Tensor;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Runner, Session};
 use qcc_ir::diagnostic::Result;
 
 /// The times of repeated inferences, each from the caller's inputs to the caller's outputs.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Latency {
     /// The best run.

@@ -165,7 +165,9 @@ impl Trainer<'_> {
                 let (graph, classes) =
                     step::build(&self.network, self.teacher, settings, (&batch, &self.progress.state), quantizes)?;
                 let (samples, offset) = (self.batches.samples, self.options.quantize.label_offset);
-                let doubt = classes.as_ref().and_then(|classes| samples.class_count_warning(classes.count(), offset));
+                let doubt = classes.as_ref().and_then(|classes| {
+                    crate::data::class_count_warning(samples.class_names().len(), classes.count(), offset)
+                });
                 doubt.iter().for_each(|warning| self.compiler.progress().warn(warning));
                 let session = self.compiler.session(&Model::from(graph), &self.options.quantize.session)?;
                 Rc::new(Step { quantizes, session, classes })

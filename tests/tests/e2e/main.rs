@@ -7,6 +7,7 @@ mod commands;
 mod computed_sizes;
 mod cuda;
 mod data;
+mod embedding;
 mod evaluation;
 mod hard_models;
 mod images;

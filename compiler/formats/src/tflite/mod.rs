@@ -7,8 +7,7 @@ mod nearest;
 mod source;
 
 pub use export::arena_bytes;
-pub(super) use export::{MICRO_TARGET, rules, save};
+pub(super) use export::{bytes, rules};
 pub(super) use import::load;
 pub use import::{custom_operator_names, operator_names};
-pub use source::SOURCE_KEY;
 pub use source::unread_signatures;

@@ -8,10 +8,8 @@ use qcc_ir::diagnostic::{Error, ErrorKind, Result, listed, quoted};
 use serde::{Deserialize, Serialize};
 
 use super::file::{Draft, Signature};
+pub(super) use crate::TFLITE_SOURCE_KEY as SOURCE_KEY;
 use crate::Warn;
-
-/// The key of the graph's metadata that holds a TFLite file's signatures, metadata and packed files, as JSON.
-pub const SOURCE_KEY: &str = "tflite_source";
 
 /// The entry that describes each input and output, by position, to the Task libraries.
 const TASK_METADATA: &str = "TFLITE_METADATA";

@@ -1,6 +1,6 @@
 """A quantizing compiler for neural networks."""
 
-from ._native import VERSION
+from ._native import VERSION, Tokenizer
 from .errors import (
     DataError,
     Error,
@@ -11,21 +11,29 @@ from .errors import (
     ThresholdError,
     UnsupportedError,
 )
-from .jobs import evaluate, quantize, report, train
+from .jobs import calibrate, evaluate, quantize, report, train
 from .model import Model, load
+from .results import Evaluation, Profile, Report
+from .stream import Stream
 
 __version__ = VERSION
 
 __all__ = [
     "DataError",
     "Error",
+    "Evaluation",
     "FileError",
     "Model",
     "ModelError",
     "OptionError",
+    "Profile",
     "QccWarning",
+    "Report",
+    "Stream",
     "ThresholdError",
+    "Tokenizer",
     "UnsupportedError",
+    "calibrate",
     "evaluate",
     "load",
     "quantize",

@@ -1,33 +1,60 @@
-"""Arrays and iterables of them as files that qcc streams, so that a data set need not fit in memory."""
+"""Paths, arrays, iterables and data loaders as data sets."""
 
 import os
 import zipfile
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .arrays import Encoded, as_array, decode, encode
 from .errors import DataError
-from .model import AnyPath
+from .options import AnyPath
 
 Arrays = NDArray[Any] | Mapping[str, ArrayLike]
 Batch = Arrays | tuple[Arrays, ArrayLike]
 """Samples along axis 0: one array, arrays by name, or either with its labels."""
 Data = AnyPath | Batch | Iterable[Batch]
 
+MAX_HELD_BYTES = 2**31
+"""Samples are read many times. A data set past this size waits on disk meanwhile, so it need not fit in memory."""
 
-def as_path(data: Data, scratch: Path) -> str:
-    """The path of `data`, which is written into the new folder `scratch` unless it is on disk already."""
+_Held = list[list[tuple[str, Encoded]]]
+
+
+def gather(data: Data, cleanup: ExitStack) -> tuple[str | _Held, list[str]]:
+    """A path or the batches themselves, and the names of the groups."""
     if isinstance(data, str | os.PathLike):
-        return os.fspath(data)
-    scratch.mkdir()
-    if _is_arrays(data) or isinstance(data, tuple) or not isinstance(data, Iterable):
-        return _write(data, scratch / "arrays.npz")
-    for number, batch in enumerate(data):
-        _write(batch, scratch / f"batch-{number:08}.npz")
-    return str(scratch)
+        return os.fspath(data), []
+    held: _Held = []
+    groups: dict[str, int] = {}
+    size = 0
+    batches = (_numbers(_by_name(batch), groups) for batch in _batches(data))
+    for batch in batches:
+        size += sum(array.nbytes for array in batch.values())
+        if size > MAX_HELD_BYTES:
+            folder = cleanup.enter_context(TemporaryDirectory(prefix="qcc-"))
+            earlier = ({name: decode(array) for name, array in arrays} for arrays in held)
+            _write_all(folder, chain(earlier, [batch], batches))
+            return folder, list(groups)
+        held.append([(name, encode(array)) for name, array in batch.items()])
+    return held, list(groups)
+
+
+def _batches(data: Any) -> Iterable[object]:
+    if _is_arrays(data) or isinstance(data, tuple):
+        return [data]
+    if isinstance(data, Iterable):
+        return data
+    # A PyTorch data set has only these.
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
+        return (data[index] for index in range(len(data)))
+    return [data]
 
 
 def _is_arrays(data: object) -> bool:
@@ -45,10 +72,25 @@ def _by_name(batch: object) -> dict[str, Any]:
     raise DataError(f"a batch is an array, a dict of arrays, or a pair of either and labels, not a {type(batch)}")
 
 
-def _write(batch: object, path: Path) -> str:
-    # `np.savez` would take an input called `file` for its own argument.
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, values in _by_name(batch).items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.save(entry, np.asarray(values))
-    return str(path)
+def _numbers(batch: dict[str, Any], groups: dict[str, int]) -> dict[str, NDArray[Any]]:
+    """The arrays of numbers, with groups as places in `groups`. Other text, such as a file's name, is left out."""
+    numbers = {}
+    for name, values in batch.items():
+        name, array = str(name), as_array(values)
+        if name.lower() == "groups" and array.dtype.kind in "OSU":
+            places = [groups.setdefault(str(group), len(groups)) for group in array.astype(str).flat]
+            array = np.reshape(places, array.shape)
+        if array.dtype.kind in "biuf":
+            numbers[name] = array
+        elif name.lower() == "labels" or len(batch) == 1:
+            raise DataError(f"`{name}` holds {array.dtype}, where numbers are needed")
+    return numbers
+
+
+def _write_all(folder: str, batches: Iterable[Mapping[str, NDArray[Any]]]) -> None:
+    for number, batch in enumerate(batches):
+        # `np.savez` would take an input called `file` for its own argument.
+        with zipfile.ZipFile(Path(folder, f"batch-{number:08}.npz"), "w") as archive:
+            for name, array in batch.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                    np.save(entry, array)

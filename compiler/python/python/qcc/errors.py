@@ -40,4 +40,4 @@ class QccWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, QccWarning, stacklevel=4)
+    warnings.warn(message, QccWarning, stacklevel=3)

@@ -1,87 +1,85 @@
 """The long jobs. Each keyword option is the command line's flag of that name, with `_` for `-`."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from contextlib import ExitStack
 
 from . import _native
-from .data import Data, as_path
-from .errors import ThresholdError
-from .model import AnyPath, Model
+from .data import Data, gather
+from .model import Model
+from .options import AnyPath, Option, keywords
+from .results import Evaluation, Profile, Report
 
-Option = bool | int | float | AnyPath | Sequence[float] | Sequence[AnyPath] | Mapping[str, Any] | None
-
-
-def quantize(model: AnyPath, calib: Data | None = None, output: AnyPath | None = None, **options: Option) -> Model:
-    """Quantizes a model, as `qcc quantize` does. Without `output`, the result lives in a temporary file."""
-    return _convert("quantize", model, {"calib": calib}, output, options)
+AnyModel = Model | AnyPath | bytes
+AnyProfile = Profile | AnyPath
 
 
-def train(model: AnyPath, data: Data, output: AnyPath | None = None, **options: Option) -> Model:
+def quantize(
+    model: AnyModel,
+    calib: Data | None = None,
+    output: AnyPath | None = None,
+    *,
+    profile: AnyProfile | Sequence[AnyProfile] | None = None,
+    **options: Option,
+) -> Model:
+    """Quantizes a model, as `qcc quantize` does. Without `output`, no file is written."""
+    profiles = [profile] if isinstance(profile, Profile | str | os.PathLike) else profile or []
+    sources: list[bytes | str] = [it.contents if isinstance(it, Profile) else os.fspath(it) for it in profiles]
+    with ExitStack() as cleanup:
+        samples = None if calib is None else gather(calib, cleanup)
+        contents, check = _native.quantize(_source(model, options), samples, sources, _with(output, options))
+    quantized = Model(output or contents or b"")
+    quantized.check = check
+    return quantized
+
+
+def calibrate(model: AnyModel, calib: Data, output: AnyPath | None = None, **options: Option) -> Profile:
+    """Gathers the statistics of some samples, as `qcc calibrate` does."""
+    with ExitStack() as cleanup:
+        return Profile(*_native.calibrate(_source(model, options), gather(calib, cleanup), _with(output, options)))
+
+
+def train(
+    model: AnyModel,
+    data: Data,
+    output: AnyPath | None = None,
+    *,
+    calib: Data | None = None,
+    test: Data | None = None,
+    **options: Option,
+) -> Model:
     """Trains a model with quantization in the loop and converts it, as `qcc train` does."""
-    return _convert("train", model, {"data": data}, output, options)
+    with ExitStack() as cleanup:
+        calibration, held_out = (None if it is None else gather(it, cleanup) for it in (calib, test))
+        source, samples = _source(model, options), gather(data, cleanup)
+        contents, figures = _native.train(source, samples, calibration, held_out, _with(output, options))
+    trained = Model(output or contents or b"")
+    trained.evaluation = Evaluation._of(*figures) if figures else None
+    return trained
 
 
 def evaluate(
-    model: AnyPath, data: Data, against: AnyPath | None = None, *, outputs: Data | None = None, **options: Option
-) -> dict[str, Any]:
+    model: AnyModel, data: Data, against: AnyModel | None = None, *, outputs: Data | None = None, **options: Option
+) -> Evaluation:
     """Returns what `qcc eval --json` prints. A missed threshold raises `ThresholdError`, which holds the figures."""
-    printed, error = _run(
-        "eval", model, {"data": data, "outputs": outputs}, {**options, "against": against, "json": True}
-    )
-    if isinstance(error, ThresholdError):
-        error.evaluation = json.loads(printed)
-    if error:
-        raise error
-    evaluation: dict[str, Any] = json.loads(printed)
-    return evaluation
+    with ExitStack() as cleanup:
+        other = None if against is None else _source(against, options)
+        given = None if outputs is None else gather(outputs, cleanup)
+        figures = _native.evaluate(_source(model, options), gather(data, cleanup), other, given, keywords(options))
+    return Evaluation._of(*figures)
 
 
-def report(model: AnyPath, data: Data, against: AnyPath, output: AnyPath, **options: Option) -> None:
-    """Writes the HTML page of `qcc report`."""
-    _, error = _run("report", model, {"data": data}, {**options, "against": against, "output": output})
-    if error:
-        raise error
+def report(model: AnyModel, data: Data, against: AnyModel, output: AnyPath | None = None, **options: Option) -> Report:
+    """Makes the HTML page of `qcc report`, and writes it to any `output`."""
+    with ExitStack() as cleanup:
+        source, other = _source(model, options), _source(against, options)
+        page, verdict, (figures, sums, _) = _native.report(source, gather(data, cleanup), other, _with(output, options))
+    return Report(page, verdict, Evaluation._of(figures, sums))
 
 
-def _convert(
-    command: str, model: AnyPath, sets: Mapping[str, Data | None], output: AnyPath | None, options: Mapping[str, Option]
-) -> Model:
-    scratch = TemporaryDirectory(prefix="qcc-", ignore_cleanup_errors=True)
-    output = output or Path(scratch.name, "quantized.qir")
-    _, error = _run(command, model, sets, {**options, "output": output})
-    if error:
-        scratch.cleanup()
-        raise error
-    converted = Model(output)
-    converted._scratch = scratch
-    return converted
+def _source(model: AnyModel, options: Mapping[str, Option]) -> _native.Loaded | AnyPath | bytes:
+    return model._source(options) if isinstance(model, Model) else model
 
 
-def _run(
-    command: str, model: AnyPath, sets: Mapping[str, Data | None], options: Mapping[str, Option]
-) -> tuple[str, Exception | None]:
-    with TemporaryDirectory(prefix="qcc-") as scratch:
-        paths = {name: as_path(data, Path(scratch, name)) for name, data in sets.items() if data is not None}
-        flags = [flag for name, value in {**options, **paths}.items() for flag in _flags(name, value)]
-        return _native.capture(["qcc", command, *flags, "--", os.fspath(model)])
-
-
-def _flags(name: str, value: Option) -> list[str]:
-    flag = "--" + name.replace("_", "-")
-    if value is None or isinstance(value, bool):
-        return [flag] if value else []
-    if isinstance(value, Mapping):
-        return [f"{flag}={key}={_text(item)}" for key, item in value.items()]
-    if isinstance(value, list | tuple) and all(isinstance(item, str | os.PathLike) for item in value):
-        return [f"{flag}={_text(item)}" for item in value]
-    return [f"{flag}={_text(value)}"]
-
-
-def _text(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return ",".join(map(_text, value))
-    return str(os.fspath(value) if isinstance(value, os.PathLike) else value)
+def _with(output: AnyPath | None, options: Mapping[str, Option]) -> dict[str, list[str]]:
+    return keywords({**options, "output": output or None})

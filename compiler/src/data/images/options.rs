@@ -2,8 +2,11 @@
 
 use qcc_ir::diagnostic::{Error, Result};
 
+use crate::Layout;
+
 /// The preparation that a well-known family of models was trained with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Preset {
     /// torchvision and timm: the middle 87.5%, 0..1, then ImageNet's mean and deviation
@@ -25,7 +28,8 @@ pub enum Preset {
 }
 
 /// What to do with a picture whose proportions are not the input's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Fit {
     /// Cover the input, and keep the middle
@@ -35,16 +39,6 @@ pub enum Fit {
     Stretch,
     /// Keep it all, and fill the margins with grey
     Letterbox,
-}
-
-/// Where an input has its colour channels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-#[non_exhaustive]
-pub enum Layout {
-    /// Before the height and width
-    Nchw,
-    /// After the height and width
-    Nhwc,
 }
 
 /// How to read a folder of images. A value is `(pixel * scale - mean) / std`.

@@ -11,7 +11,6 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 use super::options::{Fit, Settings};
 use qcc_ir::diagnostic::{Error, Result};
 
-pub(super) const MAX_SIDE: u32 = 1 << 14;
 /// The margin that YOLO's family trains with.
 const LETTERBOX_GREY: u8 = 114;
 

@@ -8,6 +8,7 @@ mod sums;
 
 use qcc_ir::ops::{Binary, BinaryKind};
 use qcc_ir::{Graph, Role, Value};
+use serde::{Deserialize, Serialize};
 use sums::Cell;
 
 /// An output counts as close to float from this many decibels: its noise is then a tenth of its signal or less.
@@ -35,7 +36,7 @@ pub(crate) struct WorstPart {
 }
 
 /// Sums for each column or channel of one output, over some samples.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Closeness {
     whole: Cell,
     /// For each axis, a cell for each index. It is empty for an axis that is not judged.
@@ -76,6 +77,9 @@ impl Closeness {
     pub fn merge(&mut self, other: Self) {
         if self.samples == 0 {
             *self = other;
+            return;
+        }
+        if other.samples == 0 {
             return;
         }
         self.samples += other.samples;

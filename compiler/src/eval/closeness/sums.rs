@@ -1,8 +1,9 @@
 //! Sums over some values of an output and of its reference, with possible fillers kept apart.
 
 use qcc_passes::quantize::{FILLER_GAP, is_filler};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Sums {
     pub count: usize,
     /// How many of those values the noise is from. The others only show the spread.
@@ -73,7 +74,7 @@ impl Sums {
 }
 
 /// The sums of one column or channel.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Cell {
     ordinary: Sums,
     huge: Sums,

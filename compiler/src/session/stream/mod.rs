@@ -10,7 +10,7 @@ use qcc_ir::{Dim, Graph, Tensor};
 
 use super::{Session, Stepper, clean_up, locked};
 use crate::Port;
-use crate::data::{Extent, convert_inputs, has_cache, is_implied, state_of};
+use crate::inputs::{Extent, convert_inputs, has_cache, is_implied, state_of};
 use crate::model::{InputRole, SharedSizes, state_pairs};
 
 /// The most tokens in one stream, for a model whose graph sets no limit of its own.

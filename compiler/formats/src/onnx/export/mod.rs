@@ -29,7 +29,6 @@ use prost::Message;
 use qcc_ir::ops::{Constant, Dequantize, Input, Quantize, Requantize};
 use qcc_ir::settings::Rules;
 use qcc_ir::{Graph, Node, OpError, Operator};
-use sha2::{Digest, Sha256};
 use site::Site;
 use writer::{Runtime, Writer, natural};
 
@@ -121,16 +120,30 @@ fn emitter(node: &Node) -> Option<Emit<'_>> {
 }
 
 pub(crate) fn save(graph: &Graph, path: &Path) -> Result<()> {
+    let mut model = message(graph)?;
+    if model.encoded_len() > MAX_FILE_BYTES {
+        move_weights_out(&mut model, path)?;
+    }
+    write_atomically(path, &model.encode_to_vec())
+}
+
+pub(crate) fn bytes(graph: &Graph) -> Result<Vec<u8>> {
+    let model = message(graph)?;
+    if model.encoded_len() > MAX_FILE_BYTES {
+        return Err(Error::new(ErrorKind::Unsupported, "one ONNX file holds at most 2 GB, and this model is larger")
+            .with_help("save it to a path, so that the weights can lie beside it, or choose .qcm"));
+    }
+    Ok(model.encode_to_vec())
+}
+
+fn message(graph: &Graph) -> Result<proto::Model> {
     let graph = legalized_with_bodies(graph).map_err(refusal)?;
     let mut model = match write(&graph, VERSIONS[0])? {
         Some(model) => model,
         None => write(&graph, VERSIONS[1])?.expect("nothing needs a later operator set"),
     };
     metadata::write(&graph, &mut model);
-    if model.encoded_len() > MAX_FILE_BYTES {
-        move_weights_out(&mut model, path)?;
-    }
-    write_atomically(path, &model.encode_to_vec())
+    Ok(model)
 }
 
 fn runtime_of(graph: &Graph) -> Runtime {
@@ -218,15 +231,16 @@ fn refusal(fault: qcc_ir::Error) -> Error {
     }
 }
 
-/// Writes the large weights to a file beside `path`. It is named by its hash, so an older model keeps its own.
+/// Writes the large weights to a file beside `path`. It is named by its checksum, so an older model keeps its own.
 fn move_weights_out(model: &mut proto::Model, path: &Path) -> Result<()> {
     const ALIGNMENT: usize = 4096;
     let tensors = model.graph.iter_mut().flat_map(|graph| &mut graph.initializer);
     let large: Vec<_> = tensors
         .filter_map(|tensor| Some((tensor.raw_data.take_if(|bytes| bytes.len() >= ALIGNMENT)?, tensor)))
         .collect();
-    let hash = large.iter().fold(Sha256::new(), |hash, (bytes, _)| hash.chain_update(bytes)).finalize();
-    let beside = resolved(path).with_extension(format!("{hash:.16x}.data"));
+    let mut checksum = crc32fast::Hasher::new();
+    large.iter().for_each(|(bytes, _)| checksum.update(bytes));
+    let beside = resolved(path).with_extension(format!("{:08x}.data", checksum.finalize()));
     let location = beside.file_name().unwrap_or_default().to_string_lossy();
     write_atomically_with(&beside, |out| {
         let mut offset = 0;

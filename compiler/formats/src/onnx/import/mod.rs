@@ -17,7 +17,6 @@ mod source;
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
-use std::path::Path;
 
 use builder::Builder;
 use custom::CustomOperators;
@@ -34,12 +33,13 @@ use source::Source;
 pub(crate) use source::external_files;
 
 use super::{elements, metadata, proto};
+use crate::constants::Origin;
 use crate::load_options::{FIXED_KEY, Given, LoadOptions};
 use qcc_ir::diagnostic::{Error, ErrorKind, Result, quoted};
 
-/// Reads the model at `path`, up to the tensors that `options` cut it at.
-pub(crate) fn load(path: &Path, options: &LoadOptions, registry: &Registry) -> Result<Graph> {
-    let (source, mut model) = Source::open(path)?;
+/// Reads a model, up to the tensors that `options` cut it at.
+pub(crate) fn load(origin: Origin<'_>, options: &LoadOptions, registry: &Registry) -> Result<Graph> {
+    let (source, mut model) = Source::open(origin)?;
     let Some(mut body) = model.graph.take().filter(|body| !body.output.is_empty()) else {
         return Err(Error::new(ErrorKind::Model, "this file has no graph with outputs: it is truncated, or not ONNX"));
     };

@@ -11,6 +11,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 use qcc_ir::{DType, ElemType, OpError, Tensor, TensorType, ensure};
 
+use crate::constants::{Origin, SharedBytes};
 use crate::files::{companion, folder_of, resolved};
 use crate::onnx::{elements, proto};
 use qcc_ir::diagnostic::{Error, ErrorKind, Result, quoted};
@@ -42,22 +43,38 @@ impl Mapping {
     }
 }
 
+struct InMemory(SharedBytes);
+
+impl AsRef<[u8]> for InMemory {
+    fn as_ref(&self) -> &[u8] {
+        (*self.0).as_ref()
+    }
+}
+
 /// Where a model's tensors come from.
 #[derive(Default)]
 pub struct Source {
-    path: PathBuf,
+    /// Absent for a model in memory.
+    path: Option<PathBuf>,
     model: Option<Mapping>,
     external: RefCell<HashMap<String, Mapping>>,
 }
 
 impl Source {
-    pub fn open(path: &Path) -> Result<(Self, proto::Model)> {
-        let mapping = Mapping::open(path)?;
-        let model = proto::Model::decode(Bytes::from_owner(mapping.clone())).map_err(|cause| {
+    pub fn open(origin: Origin<'_>) -> Result<(Self, proto::Model)> {
+        let (source, bytes) = match origin {
+            Origin::File(path) => {
+                let mapping = Mapping::open(path)?;
+                let source = Self { path: Some(path.into()), model: Some(mapping.clone()), ..Self::default() };
+                (source, Bytes::from_owner(mapping))
+            }
+            Origin::Memory(bytes) => (Self::default(), Bytes::from_owner(InMemory(bytes))),
+        };
+        let model = proto::Model::decode(bytes).map_err(|cause| {
             Error::new(ErrorKind::Model, format!("this is not an ONNX model, or it is truncated or damaged ({cause})"))
                 .with_help("copy or export the file again")
         })?;
-        Ok((Self { path: path.into(), model: Some(mapping), ..Self::default() }, model))
+        Ok((source, model))
     }
 
     /// The tensor, in the type that it is [computed](elements::computed) in.
@@ -133,20 +150,23 @@ impl Source {
             stays_inside(location),
             "its values are in {shown}, which is outside the model's folder; move them beside it"
         );
-        let path = companion(&self.path, location);
+        let Some(model) = &self.path else {
+            return Err(OpError::Invalid(format!("its values are in {shown}; load the model by its path")));
+        };
+        let path = companion(model, location);
         ensure!(path.is_file(), "its values are in {shown}, which is not there; copy that file beside the model");
-        ensure!(!self.links_outside(&path), "its values are in {shown}, which links outside the model's folder");
+        ensure!(!links_outside(model, &path), "its values are in {shown}, which links outside the model's folder");
         let mapping =
             Mapping::open(&path).map_err(|cause| OpError::Invalid(format!("cannot read {shown}: {cause}")))?;
         self.external.borrow_mut().insert(location.into(), mapping.clone());
         Ok(mapping)
     }
+}
 
-    /// Download caches link a model and its data to one folder elsewhere, so the model's real folder counts too.
-    fn links_outside(&self, path: &Path) -> bool {
-        let folders = [resolved(folder_of(&self.path)), folder_of(&resolved(&self.path)).into()];
-        !path.canonicalize().is_ok_and(|real| folders.iter().any(|folder| real.starts_with(folder)))
-    }
+/// Download caches link a model and its data to one folder elsewhere, so the model's real folder counts too.
+fn links_outside(model: &Path, path: &Path) -> bool {
+    let folders = [resolved(folder_of(model)), folder_of(&resolved(model)).into()];
+    !path.canonicalize().is_ok_and(|real| folders.iter().any(|folder| real.starts_with(folder)))
 }
 
 fn stays_inside(location: &str) -> bool {
@@ -155,7 +175,7 @@ fn stays_inside(location: &str) -> bool {
 
 /// The files that the model at `path` keeps tensors in. A model that does not open has none.
 pub fn external_files(path: &Path) -> Vec<PathBuf> {
-    let Ok((_, model)) = Source::open(path) else { return Vec::new() };
+    let Ok((_, model)) = Source::open(Origin::File(path)) else { return Vec::new() };
     let mut tensors: Vec<_> = model.graph.iter().flat_map(|graph| &graph.initializer).collect();
     let mut nodes: Vec<_> = model.graph.iter().flat_map(|graph| &graph.node).collect();
     nodes.extend(model.functions.iter().flat_map(|function| &function.node));

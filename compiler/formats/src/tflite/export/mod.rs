@@ -20,12 +20,9 @@ use qcc_ir::{Binding, Clamp, Graph, Grid, OpError, Storage, settings::Rules};
 use super::file::fields::activation;
 use super::file::{Draft, File, NOTES_KEY, archive};
 use super::source::{SOURCE_KEY, Source};
-use crate::Warn;
-use crate::files::write_atomically;
+use crate::{MICRO_TARGET, Warn};
 use qcc_ir::diagnostic::{Error, ErrorKind, Result, quoted};
 
-/// The target whose files hold only what TFLite Micro has.
-pub const MICRO_TARGET: &str = "tflite-micro";
 /// The keys of a graph's metadata for the target that it was quantized for, and for the memory that TFLite Micro needs.
 const TARGET_KEY: &str = "target";
 const ARENA_KEY: &str = "arena_bytes";
@@ -68,7 +65,7 @@ fn fixed_grid(operator: &str, like: Storage) -> Option<Grid> {
     grid.and_then(|grid| grid.with_sign(like.is_signed())).ok()
 }
 
-pub fn save(graph: &Graph, path: &Path, warn: Warn<'_>) -> Result<()> {
+pub fn bytes(graph: &Graph, warn: Warn<'_>) -> Result<Vec<u8>> {
     let is_for_micro = graph.metadata().get(TARGET_KEY).is_some_and(|target| target == MICRO_TARGET);
     let runtime = if is_for_micro { Runtime::Micro } else { Runtime::LiteRt };
     let source = Source::of(graph)?;
@@ -95,7 +92,7 @@ pub fn save(graph: &Graph, path: &Path, warn: Warn<'_>) -> Result<()> {
     if let Some(files) = source.archive()? {
         bytes = archive::attached(bytes, &files)?;
     }
-    write_atomically(path, &bytes)
+    Ok(bytes)
 }
 
 /// The size of the arena that a file states, if qcc wrote it for TFLite Micro.

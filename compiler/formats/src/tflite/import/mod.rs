@@ -18,7 +18,6 @@ mod variables;
 mod windows;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::path::Path;
 
 pub(super) use extras::notes;
 use indexmap::{IndexMap, IndexSet};
@@ -29,11 +28,10 @@ use variables::{Changing, Variables};
 
 use super::file::{Builtin, Code, File, OperatorEntry};
 use crate::LoadOptions;
-use crate::constants::{SharedBytes, map};
+use crate::constants::SharedBytes;
 use qcc_ir::diagnostic::{Error, ErrorKind, Result, quoted};
 
-pub fn load(path: &Path, options: &LoadOptions) -> Result<Graph> {
-    let bytes = map(path)?;
+pub fn load(bytes: SharedBytes, options: &LoadOptions) -> Result<Graph> {
     let file = File::read((*bytes).as_ref())?;
     let outputs = chosen_outputs(&file, &options.cut_at)?;
     let wanted: Vec<_> = outputs.values().copied().collect();

@@ -80,7 +80,7 @@ impl Extent {
 }
 
 /// Which of a model's inputs some data gives.
-pub(super) struct Given {
+pub(crate) struct Given {
     is_given: Vec<bool>,
 }
 

@@ -1,10 +1,10 @@
 //! How long work tells its caller what it is doing.
 
-use std::collections::HashSet;
-use std::io::Write;
-use std::sync::{Arc, Mutex, PoisonError};
+#[cfg(feature = "cli")]
+mod terminal;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use qcc_ir::diagnostic::{Error, ErrorKind, Result};
 
@@ -40,11 +40,6 @@ impl Progress {
     /// Sends everything to `observer`.
     pub fn new(observer: impl Observer + 'static) -> Self {
         Self { observer: Some(Arc::new(observer)), told: None }
-    }
-
-    /// Prints warnings on standard error, and draws bars there if it is a terminal.
-    pub fn terminal() -> Self {
-        Self::new(Terminal::default())
     }
 
     /// The same, but it and its clones give each warning once.
@@ -84,40 +79,5 @@ impl Task<'_> {
 impl Drop for Task<'_> {
     fn drop(&mut self) {
         self.0.iter().for_each(|observer| observer.end());
-    }
-}
-
-/// One bar for each task that has begun and not ended; the innermost advances.
-#[derive(Default)]
-struct Terminal(Mutex<Vec<ProgressBar>>);
-
-impl Terminal {
-    fn bars(&self) -> std::sync::MutexGuard<'_, Vec<ProgressBar>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Observer for Terminal {
-    fn begin(&self, task: &str, steps: usize) {
-        let style = ProgressStyle::with_template("{msg} [{bar:30}] {pos}/{len}, {eta} left");
-        let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ");
-        self.bars().push(ProgressBar::new(steps as u64).with_style(style).with_message(task.to_owned()));
-    }
-
-    fn advance(&self) {
-        self.bars().last().inspect(|bar| bar.inc(1));
-    }
-
-    fn end(&self) {
-        self.bars().pop().inspect(|bar| bar.finish_and_clear());
-    }
-
-    fn warn(&self, message: &str) {
-        // `eprintln!` would panic on a closed pipe.
-        let print = || drop(writeln!(std::io::stderr(), "warning: {message}"));
-        match self.bars().last() {
-            Some(bar) => bar.suspend(print),
-            None => print(),
-        }
     }
 }
