@@ -16,6 +16,8 @@ const CHOOSERS: &[Chooser] = &[
     steps::product::plan,
     steps::integer::plan_leaky,
     steps::per_tensor::plan_quantize,
+    steps::per_tensor::plan_scale,
+    steps::per_tensor::plan_zero_point,
     steps::planar::plan,
     steps::table::plan_chain,
     steps::activation::plan,

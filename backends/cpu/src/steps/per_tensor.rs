@@ -4,7 +4,7 @@
 //! operators.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use qcc_ir::ops::{self, Binary, Cast, Expand, MatMul, Reinterpret, Unary, UnaryKind};
+use qcc_ir::ops::{self, Binary, BinaryKind, Cast, Clip, Expand, MatMul, Reinterpret, Unary, UnaryKind, Where};
 use qcc_ir::{Clamp, DType, ElemType, NodeId, Tensor, Value};
 use qcc_kernels::elementwise::encode;
 use qcc_kernels::int::{Codes, Conv, Filter, ScaledRows, SizeClass, matrix_rows};
@@ -19,6 +19,7 @@ use crate::step::{Bound, Planned};
 use crate::weights::Layout;
 
 const BYTE: Clamp = Clamp { min: 0.0, max: 255.0 };
+const NOT_ABOVE_ZERO: Clamp = Clamp { min: f32::NEG_INFINITY, max: 0.0 };
 
 /// The operands, if `value` is this function of two.
 fn binary(cx: &Context<'_>, value: Value, op: &Binary) -> Option<[Value; 2]> {
@@ -43,12 +44,68 @@ fn zero_point(cx: &Context<'_>, value: Value, dtype: DType) -> Option<Value> {
     cast(cx, value, DType::U8, dtype).filter(|&byte| cx.fixed_len(byte) == Some(1))
 }
 
+/// The operand, if `value` is this function of one.
+fn unary(cx: &Context<'_>, value: Value, kind: UnaryKind) -> Option<Value> {
+    cx.graph.producer::<Unary>(value).filter(|op| op.kind == kind).and(cx.graph[value.node()].operand(0))
+}
+
+/// The operand, if `value` is it held within `clamp`.
+fn clipped(cx: &Context<'_>, value: Value, clamp: Clamp) -> Option<Value> {
+    let node = &cx.graph[value.node()];
+    node.operand(0).filter(|_| node.operands().len() == 1 && node.op_as::<Clip>().is_some_and(|op| op.clamp == clamp))
+}
+
+fn is_number(cx: &Context<'_>, value: Value, number: f32) -> bool {
+    cx.graph.constant(value).is_some_and(|tensor| tensor.rank() == 0 && tensor.to_f32()[0] == number)
+}
+
+fn is_one_float(cx: &Context<'_>, value: Value) -> bool {
+    cx.graph.ty(value).elem == ElemType::F32 && cx.graph.ty(value).rank() == 0
+}
+
+fn first_float(bytes: &[u8]) -> f32 {
+    cast_slice(bytes)[0]
+}
+
+/// NaN stays NaN.
+fn not_above_zero(x: f32) -> f32 {
+    if x > 0.0 { 0.0 } else { x }
+}
+
+/// The scale from a tensor's extremes, in one step in place of six.
+pub(crate) fn plan_scale(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let node = Some(&cx.graph[id]).filter(|node| node.is::<Where>() && is_one_float(cx, id.value()))?;
+    let [is_empty, one, step] = [node.operand(0)?, node.operand(1)?, node.operand(2)?];
+    let [tested, zero] = binary(cx, is_empty, &Binary::new(BinaryKind::Equal))?;
+    let [span, steps] = binary(cx, step, &Binary::DIV)?;
+    let [high, low] = binary(cx, span, &Binary::SUB)?;
+    let extremes = [clipped(cx, high, Clamp::RELU)?, clipped(cx, low, NOT_ABOVE_ZERO)?];
+    let has_numbers = is_number(cx, zero, 0.0) && is_number(cx, one, 1.0) && is_number(cx, steps, BYTE.max);
+    (tested == step && has_numbers).then(|| {
+        Planned::from_fn("per-tensor scale", extremes, |io| {
+            let [high, low] = [-not_above_zero(-first_float(io.inputs[0])), not_above_zero(first_float(io.inputs[1]))];
+            let step = (high - low) / BYTE.max;
+            cast_slice_mut(io.outputs[0])[0] = if step == 0.0 { 1.0 } else { step };
+        })
+    })
+}
+
+/// The zero point from the least value and the scale, likewise.
+pub(crate) fn plan_zero_point(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
+    let byte = cast(cx, id.value(), DType::F32, DType::U8).filter(|&byte| is_one_float(cx, byte))?;
+    let [depth, scale] = binary(cx, unary(cx, clipped(cx, byte, BYTE)?, UnaryKind::Round)?, &Binary::DIV)?;
+    let least = clipped(cx, unary(cx, depth, UnaryKind::Neg)?, NOT_ABOVE_ZERO)?;
+    Some(Planned::from_fn("per-tensor zero point", [least, scale], |io| {
+        let steps = -not_above_zero(first_float(io.inputs[0])) / first_float(io.inputs[1]);
+        io.outputs[0][0] = steps.round_ties_even() as u8;
+    }))
+}
+
 /// `u8(clamp(round(x / scale) + zero_point))` in one pass.
 pub(crate) fn plan_quantize(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let shifted = cast(cx, id.value(), DType::F32, DType::U8)?;
     let [rounded, zero] = binary(cx, shifted, &Binary::ADD.with_clamp(BYTE))?;
-    cx.graph.producer::<Unary>(rounded).filter(|op| op.kind == UnaryKind::Round)?;
-    let [x, scale] = binary(cx, cx.graph[rounded.node()].operand(0)?, &Binary::DIV)?;
+    let [x, scale] = binary(cx, unary(cx, rounded, UnaryKind::Round)?, &Binary::DIV)?;
     let zero = zero_point(cx, zero, DType::F32).filter(|_| cx.fixed_len(scale) == Some(1))?;
     let isa = cx.isa;
     Some(Planned::from_fn("per-tensor quantize", [x, scale, zero], move |io| {
@@ -220,8 +277,9 @@ pub(crate) fn plan_product(cx: &Context<'_>, id: NodeId, residual: Option<Residu
             zero_points.fill(io.inputs[1][0].into());
             // The input's scale is already in the columns'.
             ones.fill(1.0);
-            for (scale, &given) in column_scales.iter_mut().zip(cast_slice(io.inputs[2]).iter().cycle()) {
-                *scale = given;
+            match *cast_slice(io.inputs[2]) {
+                [scale] => column_scales.fill(scale),
+                ref scales => column_scales.copy_from_slice(scales),
             }
             let store = ScaledRows {
                 row_scales: ones,

@@ -111,9 +111,14 @@ fn copy<S: Simd>(
         if has_pixels {
             let first = (image * height + window.source(0, top, tap)) * width + inside.start - window.pad[1];
             let codes = &x[first * lines.pixel..][..within.len()];
-            for (out, codes) in out[within].chunks_mut(vector).zip(codes.chunks(vector)) {
-                simd.store_ints_part(simd.xor(simd.load_bytes_part(codes), simd.splat_int(flips)), out);
+            let (out, whole) = (&mut out[within], codes.len() / vector * vector);
+            for (out, codes) in out.chunks_exact_mut(vector).zip(codes.chunks_exact(vector)) {
+                simd.store_ints_part(simd.xor(bytemuck::pod_read_unaligned(codes), simd.splat_int(flips)), out);
             }
+            simd.store_ints_part(
+                simd.xor(simd.load_bytes_part(&codes[whole..]), simd.splat_int(flips)),
+                &mut out[whole..],
+            );
         }
     }
 }

@@ -13,8 +13,6 @@ use super::shuffled;
 /// The most columns in a panel of any kernel.
 const WIDEST: usize = 32;
 
-const LEAST_ROWS_FOR_TWINS: usize = 24;
-
 /// Rows of activations in the form that a kernel wants.
 #[derive(Clone, Copy)]
 pub(super) struct Rows<'a> {
@@ -173,8 +171,7 @@ impl Panels {
         };
         let (packed, mut room) = (self.memory.as_ptr(), stride);
         let weights = |panel: &Panel| packed.wrapping_add(panel.offset + part.start * panel.width * kernel.weight_size);
-        // A few rows wait for memory, which one stream of weights uses best.
-        let takes_twins = self.spread.is_some_and(|(_, twins)| twins) && x.count >= LEAST_ROWS_FOR_TWINS;
+        let takes_twins = self.spread.is_some_and(|(_, twins)| twins);
         let mut panels = self.panels[panels].iter().peekable();
         while let Some(panel) = panels.next() {
             let twin = panels.next_if(|next| takes_twins && [panel.width, next.width] == [kernel.width(); 2]);

@@ -164,7 +164,7 @@ fn add<T: Copy>(scores: &mut [f32], mask: &[T], value: impl Fn(T) -> f32) {
 impl Attention {
     /// The operands are the queries, the keys and the values.
     pub fn run(&self, isa: Isa, operands: [&[f32]; 3], visible: Visible<'_>, out: &mut [f32], pool: &mut Pool) {
-        if self.shape.queries <= few_queries::MAX_QUERIES {
+        if few_queries::suits(self.shape) {
             return few_queries::run(self, isa, operands, visible, out, pool);
         }
         self.shape.for_each_head(out, 1, pool, |sequence, head, tile, scratch| {

@@ -47,5 +47,6 @@ fn a_dynamically_quantized_layer_is_one_integer_kernel_with_the_references_bits(
             .lines()
             .any(|line| line.contains("matmul") && line.contains("per-tensor") && line.contains("+ add"));
         assert!(fused && profile.contains("per-tensor quantize") && !profile.contains("reference"), "{profile}");
+        assert!(profile.contains("per-tensor scale") && profile.contains("per-tensor zero point"), "{profile}");
     }
 }

@@ -3,6 +3,8 @@
 use super::{Ahead, Dot, Job, rows};
 use crate::simd::opaque;
 
+const CACHE_LINE: usize = 64;
+
 /// What a [`Job`] has beyond one panel and whole rows.
 pub(in crate::int) struct Spread<'a> {
     /// A row is this many pieces of the job's steps each, `line_stride` bytes apart. Their weights follow one another.
@@ -27,12 +29,18 @@ pub(super) unsafe fn panels<D: Dot, const R: usize, const TWINS: bool>(job: &Job
 
 #[inline(always)]
 unsafe fn tiles<D: Dot, const R: usize, const V: usize, const P: usize>(job: &Job<'_>, spread: &Spread<'_>) {
-    let by = ((P * V * D::WEIGHT_BYTES) >> (job.rows / R).max(1).ilog2()).max(1);
-    let (mut row, mut ahead) = (0, Ahead { at: job.ahead, by });
+    // Over all the tiles, each cache line of the next panels is asked for once.
+    let passes = job.rows.div_ceil(R).max(1).ilog2();
+    let lines = ((P * V * D::WEIGHT_BYTES / CACHE_LINE) >> passes).max(1);
+    let by = ((P * V * D::WEIGHT_BYTES / lines) >> passes).max(1);
+    let (mut row, mut ahead) = (0, (Ahead { at: job.ahead, by }, lines));
     // SAFETY: the caller vouches for the job.
     unsafe {
         tiles_of::<D, R, V, P>(job, spread, &mut row, &mut ahead);
         tiles_of::<D, 4, V, P>(job, spread, &mut row, &mut ahead);
+        if P > 1 {
+            tiles_of::<D, 2, V, P>(job, spread, &mut row, &mut ahead);
+        }
         tiles_of::<D, 1, V, P>(job, spread, &mut row, &mut ahead);
     }
 }
@@ -43,7 +51,7 @@ unsafe fn tiles_of<D: Dot, const R: usize, const V: usize, const P: usize>(
     job: &Job<'_>,
     spread: &Spread<'_>,
     row: &mut usize,
-    ahead: &mut Ahead,
+    (ahead, lines): &mut (Ahead, usize),
 ) {
     let (step_bytes, mut offsets) = (V * D::WEIGHT_BYTES, [0; R]);
     for (row, offset) in offsets.iter_mut().enumerate().skip(1) {
@@ -67,6 +75,13 @@ unsafe fn tiles_of<D: Dot, const R: usize, const V: usize, const P: usize>(
                     }
                     if P > 1 {
                         ahead.prefetch(1);
+                        if *lines > 1 {
+                            ahead.prefetch(1);
+                            if *lines > 2 {
+                                ahead.prefetch(1);
+                                ahead.prefetch(1);
+                            }
+                        }
                     }
                     (x, weights) = (x.add(D::X_BYTES).map_addr(opaque), weights.add(step_bytes));
                 }

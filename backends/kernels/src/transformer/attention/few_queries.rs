@@ -10,14 +10,19 @@ use crate::simd::{Floats, Simd, dispatch, map_lanes, prefetch};
 use crate::transformer::reduce::greatest;
 use crate::transformer::softmax::{NEGLIGIBLE, exponentiate};
 
-/// With more queries than this, packing the keys for the product's tiles pays.
-pub(super) const MAX_QUERIES: usize = 4;
+/// With more queries than this, packing the keys for the product's tiles pays, unless there are only so many scores.
+const MAX_QUERIES: usize = 4;
+const FEW_SCORES: usize = 128;
 
 /// The positions that are taken at once, and how many ahead memory is asked for.
 const STEP: usize = 4;
 const AHEAD: usize = 8;
 
 const LINE: usize = 16;
+
+pub(super) fn suits(shape: AttentionShape) -> bool {
+    shape.queries <= MAX_QUERIES || shape.queries * shape.keys <= FEW_SCORES
+}
 
 pub(super) fn run(
     attention: &Attention,
