@@ -7,8 +7,21 @@ use std::sync::Arc;
 use qcc_formats::files::read_text;
 use qcc_ir::diagnostic::{Error, Result};
 
-/// What the names of the tokens that end a text hold. A `tokenizer.json` says only that they are special.
-const END_WORDS: [&str; 5] = ["end", "eos", "eot", "</s>", "return"];
+/// The letters in the names of tokens that end a text or a turn. A `tokenizer.json` says only that they are special.
+const END_NAMES: [&str; 12] = [
+    "/s",
+    "end",
+    "endofsentence",
+    "endoftext",
+    "endofturn",
+    "endofturntoken",
+    "eomid",
+    "eos",
+    "eot",
+    "eotid",
+    "imend",
+    "return",
+];
 
 /// A tokenizer, as Hugging Face's `tokenizer.json` describes one. Cloning is cheap.
 #[derive(Clone)]
@@ -47,10 +60,8 @@ impl Tokenizer {
     pub fn end_tokens(&self) -> Vec<u32> {
         let mut tokens = Vec::new();
         for (token, added) in self.0.get_added_tokens_decoder() {
-            let name = added.content.to_lowercase();
-            // `<|end_header_id|>` and its like close a part of a turn.
-            let is_end = END_WORDS.iter().any(|word| name.contains(word)) && !name.contains("header");
-            if added.special && is_end {
+            let name = added.content.to_lowercase().replace(|c: char| !c.is_ascii_alphabetic() && c != '/', "");
+            if added.special && END_NAMES.contains(&name.as_str()) {
                 tokens.push(token);
             }
         }

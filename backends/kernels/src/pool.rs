@@ -36,6 +36,8 @@ pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     scratch: Scratch,
+    /// The process that the workers are in. A forked one has none of them.
+    process: u32,
 }
 
 struct Shared {
@@ -81,7 +83,7 @@ impl Pool {
             thread::Builder::new().name(format!("qcc-worker-{seat}")).spawn(move || shared.serve(seat)).ok()
         };
         let workers = (1..threads).map_while(spawn).collect();
-        Self { shared, workers, scratch: Scratch::default() }
+        Self { shared, workers, scratch: Scratch::default(), process: std::process::id() }
     }
 
     /// The number of threads that run a job, the caller's included.
@@ -113,6 +115,10 @@ impl Pool {
     pub fn run(&mut self, tasks: usize, job: &Job<'_>) {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(|task| job(task, &mut self.scratch));
+        }
+        // Asking for the process costs less than the waking that would follow.
+        if self.shared.seats[1].asleep.load(Relaxed) && self.process != std::process::id() {
+            *self = Self::new(self.threads());
         }
         assert!(u32::try_from(tasks).is_ok(), "a job has at most 2^32 - 1 tasks");
         let shared = &*self.shared;
@@ -182,6 +188,9 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        if !self.workers.is_empty() && self.process != std::process::id() {
+            return std::mem::forget(std::mem::take(&mut self.workers));
+        }
         self.shared.closing.store(true, SeqCst);
         for worker in self.workers.drain(..) {
             worker.thread().unpark();

@@ -9,6 +9,7 @@
 //
 // Threads. Any number of threads may use one model at once. They may share a stream too, but its runs then take turns.
 // Do not free a model or a stream while another call is using it. Each thread has its own last error.
+// A process may fork while no call is under way, and go on using its models on the CPU.
 
 #ifndef QCC_H
 #define QCC_H
@@ -170,7 +171,7 @@ QccStatus qcc_stream_run(QccStream *stream,
                          QccOutput *outputs,
                          size_t output_count);
 
-// Gives the outputs of the stream's last run again.
+// Gives the outputs of the stream's last run again, whichever thread made it.
 QccStatus qcc_stream_fetch(const QccStream *stream, QccOutput *outputs, size_t output_count);
 
 // Forgets all earlier runs.

@@ -97,7 +97,7 @@ pub unsafe extern "C" fn qcc_stream_run(
     })
 }
 
-/// Gives the outputs of the stream's last run again.
+/// Gives the outputs of the stream's last run again, whichever thread made it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn qcc_stream_fetch(
     stream: *const QccStream,

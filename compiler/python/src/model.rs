@@ -84,17 +84,16 @@ impl Loaded {
     fn generate(
         &self,
         py: Python<'_>,
-        prompt: Vec<i64>,
+        prompt: Vec<u32>,
         end_tokens: Vec<u32>,
         mut keywords: Keywords,
     ) -> PyResult<Generation> {
-        let token = |&token: &i64| u32::try_from(token).map_err(|_| Error::data(format!("{token} is not a token")));
         let start = || {
             let mut options = GenerateOptions::default().end_tokens(end_tokens);
             set!(options.max_tokens(keywords.get("max_tokens")?));
             set!(options.temperature(keywords.get("temperature")?));
             set!(options.seed(keywords.get("seed")?));
-            self.session.generate(&prompt.iter().map(token).collect::<qcc::Result<Vec<_>>>()?, &options)
+            self.session.generate(&prompt, &options)
         };
         py.detach(start).map(Generation::new).map_err(exception)
     }

@@ -55,6 +55,9 @@ impl Reading {
                     None => Dataset::open_with(path, &self.images)?,
                 }
             }
+            Stored::InMemory(_) if self.tokenizer.is_some() => {
+                return Err(qcc::Error::options("`tokenizer` is for a file of text, but the data is arrays"));
+            }
             Stored::InMemory(batches) => {
                 let named = |(name, array)| Ok((name, decoded(array)?));
                 let batch = |arrays: Vec<_>| arrays.into_iter().map(named).collect::<Result<Vec<_>>>();

@@ -82,7 +82,7 @@ impl Generation {
 }
 
 /// Text to tokens and back, as a `tokenizer.json` describes.
-#[pyclass(frozen, module = "qcc")]
+#[pyclass(frozen, module = "qcc._native")]
 pub struct Tokenizer(qcc::Tokenizer);
 
 #[pymethods]

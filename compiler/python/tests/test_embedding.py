@@ -95,6 +95,37 @@ def test_every_flag_is_an_option(command, tmp_path, monkeypatch):
         assert "no option" not in str(refusal.value) or "zzz" in str(refusal.value)
 
 
+def test_an_array_that_is_not_numbers_never_gives_way_to_another(int8):
+    for image in TEST["image"].astype(object), ["a"] * 120:
+        with pytest.raises(qcc.DataError, match="`image`"):
+            qcc.evaluate(int8, {"image": image, "other": TEST["image"]}, seconds=0)
+    assert qcc.evaluate(int8, TEST | {"file": ["a"] * 120}, seconds=0)["samples"] == 120
+
+
+def test_a_model_stays_itself_when_its_file_is_replaced(int8, tmp_path):
+    qcc.load(FLOAT).save(tmp_path / "m.qcm")
+    model = qcc.load(tmp_path / "m.qcm")
+    int8.save(tmp_path / "m.qcm")
+    assert not qcc.evaluate(model, TEST, seconds=0, limit=2, shape={"batch": 1})["model"]["integer_only"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+def test_a_forked_process_runs_and_drops_a_model():
+    script = """if True:
+        import os, sys, time, numpy, qcc
+        images, model = numpy.ones((100, 1, 28, 28), "f4"), qcc.load(sys.argv[1], threads=2)
+        expected = model.run(images)["logits"]
+        for runs in False, True:
+            time.sleep(0.01)
+            if not os.fork():
+                assert not runs or (model.run(images)["logits"] == expected).all()
+                del model
+                os._exit(0)
+            assert os.wait()[1] == 0"""
+    done = subprocess.run([sys.executable, "-c", script, FLOAT], capture_output=True, text=True, timeout=60, check=True)
+    assert "panic" not in done.stderr
+
+
 def test_a_stream_keeps_state():
     stream = qcc.load(SUM, state={"t": "s"}).stream()
     assert (stream.input_names, stream.output_names, stream.state) == (["x"], ["y"], {})

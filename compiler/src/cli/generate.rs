@@ -28,6 +28,9 @@ pub(super) struct Generate {
     /// The most tokens to make [default: 128]
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
+    /// The tokens that end the text [default: the tokenizer's, such as <|endoftext|>]
+    #[arg(long, value_name = "N,N", value_parser = parse_tokens)]
+    end_tokens: Option<Tokens>,
     /// Draw each token at random, more freely the higher this is [default: take the best]
     #[arg(long, value_name = "T")]
     temperature: Option<f32>,
@@ -115,10 +118,11 @@ impl Generate {
     }
 
     fn options(&self, tokenizer: Option<&Tokenizer>) -> GenerateOptions {
+        let named = self.end_tokens.clone().map(|tokens| tokens.0);
         let options = GenerateOptions::default()
             .temperature(self.temperature.unwrap_or(0.0))
             .seed(self.seed)
-            .end_tokens(tokenizer.map_or(Vec::new(), Tokenizer::end_tokens));
+            .end_tokens(named.or_else(|| tokenizer.map(Tokenizer::end_tokens)).unwrap_or_default());
         match self.max_tokens {
             Some(count) => options.max_tokens(count),
             None => options,
@@ -128,7 +132,7 @@ impl Generate {
 
 impl Generated {
     fn timing(&self) -> String {
-        let prompt = format!("{} ms for a prompt of {} tokens", significant(self.prompt_ms), self.prompt_tokens);
+        let prompt = format!("{} ms for a prompt of {}", significant(self.prompt_ms), self.prompt_tokens);
         match self.tokens.len() {
             0 | 1 => prompt,
             count => format!("{prompt}, then {} ms a token for {} more", significant(self.ms_per_token), count - 1),

@@ -67,7 +67,12 @@ impl Samples {
         let mut has_labels = entries.iter().any(|entry| entry.label.is_some());
         let mut has_groups = entries.iter().any(|entry| entry.group.is_some());
         let (all_inputs, given) = (inputs, given_by(dataset, inputs)?);
-        let inputs = &given.among(all_inputs)[..];
+        let states = all_inputs.iter().enumerate().filter_map(|(input, port)| Some((input, state_of(port)?)));
+        let carried = states.filter(|(input, state)| state.is_declared && !given.contains(*input));
+        let carried: Vec<_> = carried.map(|(input, state)| (input, state.output.clone())).collect();
+        let mut inputs = given.among(all_inputs);
+        inputs.iter_mut().for_each(|input| input.repeats = !carried.is_empty());
+        let inputs = &inputs[..];
         let (mut parts, mut available, mut saved) = (Vec::new(), 0, SavedLayout::like(inputs));
         let mut add = |table: Arc<Table>, keep: bool| {
             if let Some(other) = parts.is_empty().then(|| SavedLayout::other(&table, inputs, &dataset.turns)).flatten()
@@ -113,11 +118,9 @@ impl Samples {
                 Source::Text(_) => error,
             });
         }
-        let states = all_inputs.iter().enumerate().filter_map(|(input, port)| Some((input, state_of(port)?)));
-        let carried = states.filter(|(input, state)| state.is_declared && !given.contains(*input));
         Ok(Self {
             inputs: all_inputs.into(),
-            carried: carried.map(|(input, state)| (input, state.output.clone())).collect(),
+            carried,
             given,
             is_continued_text: match &dataset.source {
                 #[cfg(feature = "tokenizers")]

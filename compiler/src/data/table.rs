@@ -159,7 +159,12 @@ impl Table {
     fn divide_along_axis_0(&self, columns: Vec<usize>, inputs: &[Port]) -> Result<Division> {
         let cuts = columns.into_iter().zip(inputs).map(|(column, input)| self.cut(column, input));
         let (cuts, rows): (Vec<Cut>, Vec<usize>) = cuts.collect::<Result<_>>()?;
-        let counts: Vec<_> = cuts.iter().zip(&rows).map(|(cut, &rows)| (rows, cut.batch.unwrap_or(1))).collect();
+        let mut counts: Vec<_> = cuts.iter().zip(&rows).map(|(cut, &rows)| (rows, cut.batch.unwrap_or(1))).collect();
+        let is_repeated =
+            |index: &usize| inputs[*index].repeats && cuts[*index].batch.is_none() && cuts[*index].shape.is_empty();
+        if let Some(leading) = (0..cuts.len()).find(|index| !is_repeated(index)).map(|index| counts[index]) {
+            (0..cuts.len()).filter(is_repeated).for_each(|index| counts[index] = leading);
+        }
         let &(rows, batch) = counts.first().ok_or_else(|| Error::data("the model has no inputs to give samples to"))?;
         // A short last batch is filled up, which is sound only if every input is batched alike.
         let agrees = |&(others, by): &(usize, usize)| {

@@ -41,6 +41,8 @@ pub struct Port {
     pub(crate) is_mask: bool,
     /// Whether axis 0 runs along one sample, so that an array of this shape is never cut into several.
     pub(crate) is_whole: bool,
+    /// Whether one scalar serves every sample of a file, as it does where they run in order.
+    pub(crate) repeats: bool,
     pub(crate) role: Option<InputRole>,
 }
 
@@ -130,6 +132,7 @@ impl Model {
     pub fn inputs(&self) -> Vec<Port> {
         let port = |(&value, role)| Port {
             role,
+            repeats: false,
             name: self.graph.value_name(value).into(),
             ty: self.graph.ty(value).clone(),
             is_mask: masks::is_mask(&self.graph, value),
@@ -145,6 +148,7 @@ impl Model {
             ty: self.graph.ty(output.value).clone(),
             is_mask: false,
             is_whole: false,
+            repeats: false,
             role: None,
         };
         self.graph.outputs().iter().map(port).collect()

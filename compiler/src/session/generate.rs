@@ -4,6 +4,7 @@ use fastrand::Rng;
 use qcc_ir::Tensor;
 use qcc_ir::diagnostic::{Error, ErrorKind, Result, quoted};
 
+use super::stream::check_tokens;
 use super::{Session, Stream};
 use crate::Port;
 use crate::inputs::{Extent, has_cache, is_implied};
@@ -104,24 +105,14 @@ impl Session {
             None if has_cache => PROMPT_PIECE,
             None => usize::MAX,
         };
-        check_prompt(prompt, vocabulary).map_err(|error| self.model.blame(error))?;
+        check_tokens(&prompt.iter().map(|&token| token.into()).collect::<Vec<_>>(), vocabulary)
+            .map_err(|error| self.model.blame(error))?;
         stream.check_room(prompt.len())?;
         let left = options.max_tokens.unwrap_or(DEFAULT_TOKENS.min(stream.context() + 1 - prompt.len()));
         // The last token is never read.
         stream.check_room(prompt.len().saturating_add(left) - 1)?;
         let (options, rng) = (options.clone(), Rng::with_seed(options.seed));
         Ok(Generation { stream, unread: prompt.into(), has_cache, vocabulary, piece, left, options, rng })
-    }
-}
-
-fn check_prompt(prompt: &[u32], vocabulary: usize) -> Result<()> {
-    if prompt.is_empty() {
-        return Err(Error::data("the prompt is empty").with_help("give at least one token"));
-    }
-    match prompt.iter().find(|&&token| token as usize >= vocabulary) {
-        Some(token) => Err(Error::data(format!("the prompt has the token {token}, but the model has {vocabulary}"))
-            .with_help("use the tokenizer that comes with the model")),
-        None => Ok(()),
     }
 }
 

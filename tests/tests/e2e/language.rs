@@ -154,7 +154,8 @@ fn a_stream_is_cloned_reset_and_resumed() {
     let first = stream.run(&[rows(1, &[2, 3])]).unwrap();
     let (mut clone, mut resumed) = (stream.try_clone().unwrap(), session.stream().unwrap());
     resumed.set_state(&stream.state().unwrap()).unwrap();
-    assert_mentions(&stream.run(&[rows(1, &[99])]).unwrap_err().to_string(), &["the index 99"]);
+    assert_mentions(&stream.run(&[rows(1, &[99])]).unwrap_err().to_string(), &["the token 99"]);
+    assert_mentions(&stream.run(&[rows(2, &[1, 1])]).unwrap_err().to_string(), &["a batch of 1", "reset"]);
     let next = stream.run(&[rows(1, &[4])]).unwrap();
     let elsewhere = std::thread::spawn(move || clone.run(&[rows(1, &[4])]).unwrap());
     assert_eq!([elsewhere.join().unwrap(), resumed.run(&[rows(1, &[4])]).unwrap()], [next.clone(), next]);

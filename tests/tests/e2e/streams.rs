@@ -96,3 +96,15 @@ fn axes_of_one_name_may_differ() {
     scratch.qcc("run model.qir --input x.npz -o y.npz");
     assert_eq!(scratch.array("y.npz", "y").shape(), [3, 4]);
 }
+
+#[test]
+fn one_scalar_serves_every_frame_of_a_file() {
+    let scratch = Scratch::new();
+    let text = "qir 1 %x = input : f32[batch,1] %gain = input : f32[] %sum = input : f32[batch,1]
+        %scaled = mul(%x, %gain) %next = add(%scaled, %sum) output next = %next";
+    scratch.write("m.qir", text);
+    let arrays = [("x", Tensor::from_vec(&[3, 1], vec![1f32; 3])), ("gain", Tensor::scalar(2f32))];
+    qcc::write_npz(scratch.path("frames.npz"), arrays).unwrap();
+    scratch.qcc("run m.qir --data frames.npz --state next=sum -o y.npz");
+    assert_eq!(*qcc::read_npz(scratch.path("y.npz")).unwrap()[0].1.to_f32(), [2.0, 4.0, 6.0]);
+}

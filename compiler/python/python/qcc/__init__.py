@@ -1,6 +1,6 @@
 """A quantizing compiler for neural networks."""
 
-from ._native import VERSION, Tokenizer
+from ._native import VERSION
 from .errors import (
     DataError,
     Error,
@@ -15,6 +15,7 @@ from .jobs import calibrate, evaluate, quantize, report, train
 from .model import Model, load
 from .results import Evaluation, Profile, Report
 from .stream import Stream
+from .tokenizer import Tokenizer
 
 __version__ = VERSION
 

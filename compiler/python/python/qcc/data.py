@@ -24,6 +24,8 @@ Data = AnyPath | Batch | Iterable[Batch]
 MAX_HELD_BYTES = 2**31
 """Samples are read many times. A data set past this size waits on disk meanwhile, so it need not fit in memory."""
 
+_MOST_AXES = 12
+
 _Held = list[list[tuple[str, Encoded]]]
 
 
@@ -73,17 +75,21 @@ def _by_name(batch: object) -> dict[str, Any]:
 
 
 def _numbers(batch: dict[str, Any], groups: dict[str, int]) -> dict[str, NDArray[Any]]:
-    """The arrays of numbers, with groups as places in `groups`. Other text, such as a file's name, is left out."""
+    """The arrays of numbers, with groups as places in `groups`. Other text, such as a file's name, is emptied."""
     numbers = {}
     for name, values in batch.items():
         name, array = str(name), as_array(values)
         if name.lower() == "groups" and array.dtype.kind in "OSU":
             places = [groups.setdefault(str(group), len(groups)) for group in array.astype(str).flat]
             array = np.reshape(places, array.shape)
+        is_text = array.dtype.kind in "SU" or (array.dtype == object and all(isinstance(x, str) for x in array.flat))
         if array.dtype.kind in "biuf":
             numbers[name] = array
-        elif name.lower() == "labels" or len(batch) == 1:
-            raise DataError(f"`{name}` holds {array.dtype}, where numbers are needed")
+        elif not is_text or name.lower() == "labels" or len(batch) == 1:
+            raise DataError(f"`{name}` holds {array.dtype}, where numbers are needed; convert it with `astype`")
+        else:
+            # It keeps its name, so that no other array stands in for it. No input takes this shape.
+            numbers[name] = np.empty((0,) * _MOST_AXES, np.uint8)
     return numbers
 
 

@@ -14,6 +14,7 @@ from .errors import DataError
 from .options import LOADING, AnyPath, Option, keywords
 from .results import Evaluation
 from .stream import Stream
+from .tokenizer import Tokenizer, checked
 
 Contents = bytes | bytearray | memoryview
 
@@ -39,6 +40,7 @@ class Model:
         self._file: Path | None = None
         if not changes & keywords(options).keys() and not isinstance(source, bytes):
             self._file = source._file if isinstance(source, Model) else Path(source).absolute()
+        self._stamp: tuple[int, ...] | None = source._stamp if isinstance(source, Model) else _stamp(self._file)
         self._scratch: TemporaryDirectory[str] | None = None
         summary = self.inspect()
         self.input_names: list[str] = [port["name"] for port in summary["inputs"]]
@@ -69,6 +71,15 @@ class Model:
             self._scratch = scratch
         return Path(self._scratch.name, "quantized.qir")
 
+    @path.setter
+    def path(self, path: AnyPath) -> None:
+        self._file = Path(path)
+
+    def __copy__(self) -> "Model":
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
     def __fspath__(self) -> str:
         return str(self.path)
 
@@ -79,7 +90,9 @@ class Model:
 
     def _source(self, options: Mapping[str, Option]) -> _native.Loaded | Path:
         """What a job reads. An importer makes more of a fixed shape or a cut than can be made afterwards."""
-        return self._file if self._file and LOADING & keywords(options).keys() else self._loaded
+        if self._file and LOADING & keywords(options).keys() and self._stamp and self._stamp == _stamp(self._file):
+            return self._file
+        return self._loaded
 
     def inspect(self) -> dict[str, Any]:
         """What `qcc inspect --json` prints."""
@@ -112,20 +125,20 @@ class Model:
         if tokens.size and (tokens.dtype.kind not in "iu" or tokens.size != max(tokens.shape, default=1)):
             raise DataError("a prompt is one row of tokens; `generate_text` takes text")
         options = keywords({"max_tokens": max_tokens, "temperature": temperature, "seed": seed})
-        return self._loaded.generate(tokens.ravel().tolist(), list(end_tokens), options)
+        return self._loaded.generate(checked(tokens.ravel().tolist()), checked(end_tokens), options)
 
     def generate_text(
         self,
         prompt: str,
-        tokenizer: _native.Tokenizer | AnyPath,
+        tokenizer: AnyPath,
         *,
         max_tokens: int | None = None,
         temperature: float | None = None,
         seed: int | None = None,
     ) -> str:
         """The text that follows `prompt`, up to an end token."""
-        if not isinstance(tokenizer, _native.Tokenizer):
-            tokenizer = _native.Tokenizer(tokenizer)
+        if not isinstance(tokenizer, Tokenizer):
+            tokenizer = Tokenizer(tokenizer)
         start, ends = tokenizer.encode(prompt), tokenizer.end_tokens
         new = self.generate(start, max_tokens=max_tokens, temperature=temperature, seed=seed, end_tokens=ends)
         # Whether a word starts with a space may depend on the token before it.
@@ -137,6 +150,14 @@ def load(
 ) -> Model:
     """Reads an .onnx, .tflite, .qir or .qcm file, or its contents."""
     return Model(path, backend=backend, threads=threads, **options)
+
+
+def _stamp(file: Path | None) -> tuple[int, ...] | None:
+    """What changes when a file is replaced."""
+    if not file or not file.is_file():
+        return None
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _unpickle(contents: bytes, options: dict[str, Any]) -> Model:

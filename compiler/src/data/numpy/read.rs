@@ -50,7 +50,7 @@ fn list(file: Storage) -> Result<Vec<StoredArray>> {
         [b'P', b'K', ..] => list_zipped(file),
         b"versio" => Err(Error::data("this is a Git LFS pointer, not the data").with_help("run `git lfs pull`")),
         _ => Err(Error::data("this is not an .npy or .npz file")
-            .with_help("write it with `np.savez`, or give a folder of images")),
+            .with_help("write it with `np.savez`, or give a folder of images, or give `--tokenizer` for text")),
     }
 }
 

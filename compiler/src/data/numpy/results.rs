@@ -50,6 +50,10 @@ impl ResultWriter {
             let cause = format!("output {} is {shapes}, which cannot be joined", quoted(name));
             let folder = self.folder_in_place_of_the_file().map_err(|error| error.within(&cause))?;
             self.progress.warn(format!("{cause}, so each sample gets a file in the folder {}", folder.display()));
+            if self.writer.path().is_file() {
+                self.progress
+                    .warn(format!("{} is left as it was, without these outputs", self.writer.path().display()));
+            }
             self.folder = Some(folder);
         }
         self.samples.push(sample);

@@ -40,6 +40,8 @@ pub struct Stream {
     stepper: Mutex<Option<Stepper>>,
     /// The tokens so far.
     position: usize,
+    /// The batch of the runs so far.
+    batch: Option<usize>,
 }
 
 impl Session {
@@ -56,7 +58,7 @@ impl Session {
             None => Arc::new(Streamed::new(self, only_last).map_err(|error| self.model.blame(error))?),
         };
         streamed.insert(only_last, model.clone());
-        Ok(Stream { model, stepper: Mutex::new(None), position: 0 })
+        Ok(Stream { model, stepper: Mutex::new(None), position: 0, batch: None })
     }
 }
 
@@ -106,6 +108,17 @@ fn graph_to_stream(session: &Session) -> Result<Graph> {
     }
 }
 
+pub(super) fn check_tokens(tokens: &[i64], vocabulary: usize) -> Result<()> {
+    if tokens.is_empty() {
+        return Err(Error::data("the prompt is empty").with_help("give at least one token"));
+    }
+    match tokens.iter().find(|token| !(0..vocabulary as i64).contains(token)) {
+        Some(token) => Err(Error::data(format!("the prompt has the token {token}, but the model has {vocabulary}"))
+            .with_help("use the tokenizer that comes with the model")),
+        None => Ok(()),
+    }
+}
+
 impl Stream {
     /// The inputs that [`run`](Self::run) takes, in order.
     pub fn inputs(&self) -> &[Port] {
@@ -126,9 +139,7 @@ impl Stream {
         }
         let inputs = convert_inputs(inputs, &model.inputs)?;
         let extent = Extent { past: self.position, ..Extent::of(model.inputs.iter().zip(&inputs)) };
-        if model.has_cache {
-            self.check_room(extent.new)?;
-        }
+        self.check(&inputs, extent).map_err(|error| model.session.model.blame(error))?;
         let mut given = inputs.into_iter();
         let mut fed = Vec::with_capacity(model.fed.len());
         for port in &model.fed {
@@ -146,7 +157,29 @@ impl Stream {
             }
         };
         self.position += extent.new;
+        self.batch = Some(extent.batch);
         Ok(outputs)
+    }
+
+    fn check(&self, inputs: &[Tensor], extent: Extent) -> Result<()> {
+        let has_batched_state = || {
+            self.model
+                .state
+                .iter()
+                .filter_map(|(port, _)| state_of(port))
+                .any(|state| state.first_shape.contains(&None))
+        };
+        if let Some(batch) = self.batch.filter(|&batch| batch != extent.batch && has_batched_state()) {
+            return Err(Error::data(format!("the stream has a batch of {batch}, but this run has {}", extent.batch))
+                .with_help("reset the stream, or make another"));
+        }
+        for (port, tensor) in self.model.inputs.iter().zip(inputs).filter(|_| self.model.has_cache) {
+            if let Some(InputRole::Tokens { vocabulary, .. }) = port.role {
+                check_tokens(&tensor.to_i64(), vocabulary)?;
+                self.check_room(extent.new)?;
+            }
+        }
+        Ok(())
     }
 
     /// The most tokens that the stream can hold.
@@ -167,13 +200,13 @@ impl Stream {
     /// Forgets all earlier runs.
     pub fn reset(&mut self) {
         *locked(&self.stepper) = None;
-        self.position = 0;
+        (self.position, self.batch) = (0, None);
     }
 
     /// A stream that goes on from where this one is, with a copy of its state.
     pub fn try_clone(&self) -> Result<Self> {
         let state = locked(&self.stepper).as_mut().map(|stepper| stepper.state(&self.model.session)).transpose()?;
-        Ok(Self { model: self.model.clone(), stepper: Mutex::new(state.map(Stepper::new)), position: self.position })
+        Ok(Self { model: self.model.clone(), stepper: Mutex::new(state.map(Stepper::new)), ..*self })
     }
 
     /// What the next run will start from, under the names of the model's inputs. Before the first run there is nothing.
@@ -187,7 +220,7 @@ impl Stream {
     /// Goes on from `state`, which has a tensor for each input that is state. Other names are passed over.
     pub fn set_state(&mut self, state: &[(String, Tensor)]) -> Result<()> {
         let mut held = Vec::new();
-        let mut position = 0;
+        let mut position = None;
         for (port, holding) in &self.model.state {
             let name = quoted(&port.name);
             let given = state.iter().find(|(own, _)| *own == port.name).map(|(_, tensor)| tensor);
@@ -197,11 +230,18 @@ impl Stream {
                 let (given, wanted) = (given.ty().shape_text(), port.ty.shape_text());
                 return Err(Error::data(format!("an array has the shape {given}, but input {name} takes {wanted}")));
             }
-            position = position.max(Extent::of([(port, &given)]).past);
+            if let Some(length) = state_of(port).and_then(|state| state.grows_along).map(|axis| given.shape()[axis]) {
+                let others = *position.get_or_insert(length);
+                if others != length {
+                    return Err(Error::data(format!(
+                        "the cache {name} holds {length} tokens, but another holds {others}"
+                    )));
+                }
+            }
             held.push(holding.held(&given)?);
         }
         *locked(&self.stepper) = Some(Stepper::new(held));
-        self.position = position;
+        (self.position, self.batch) = (position.unwrap_or(0), None);
         Ok(())
     }
 }
