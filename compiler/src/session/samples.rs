@@ -25,7 +25,7 @@ impl Session {
 
     /// Runs every sample, with threads across samples, and gives `consume` each one's index and outputs, in order.
     ///
-    /// Declared [state](Model::with_state) that the data has no arrays for is carried from sample to sample.
+    /// Declared [state](crate::Model::with_state) that the data has no arrays for is carried from sample to sample.
     pub fn run_all(
         &self,
         samples: &Samples,

@@ -33,6 +33,7 @@ impl Mapping {
     }
 
     /// Gives back the memory of a part that has been copied, so that a model's weights are never held twice.
+    #[cfg_attr(not(unix), allow(unused_variables))]
     fn release(&self, part: &[u8]) {
         #[cfg(unix)]
         if part.len() >= 1 << 16 && self.0.as_ptr_range().contains(&part.as_ptr()) {
