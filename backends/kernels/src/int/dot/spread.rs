@@ -1,5 +1,7 @@
 //! Tiles for VNNI whose operands are spread out: two panels at once, and rows that are the lines of a window.
 
+use std::array::from_mut;
+
 use super::{Ahead, Dot, Job, rows};
 use crate::simd::opaque;
 
@@ -70,9 +72,7 @@ unsafe fn tiles_of<D: Dot, const R: usize, const V: usize, const P: usize>(
             for _ in 0..spread.lines {
                 let (mut x, end) = (line, weights.add(job.steps * step_bytes));
                 while weights != end {
-                    for (panel, sums) in sums.iter_mut().enumerate() {
-                        D::step(sums, rows(x, offsets), weights.wrapping_add(panel * apart));
-                    }
+                    // First, since a branch between a step's loads and its products makes the sums spill.
                     if P > 1 {
                         ahead.prefetch(1);
                         if *lines > 1 {
@@ -81,6 +81,12 @@ unsafe fn tiles_of<D: Dot, const R: usize, const V: usize, const P: usize>(
                                 ahead.prefetch(1);
                                 ahead.prefetch(1);
                             }
+                        }
+                    }
+                    // A row at a time, which holds only one register of `x`.
+                    for (row, x) in rows(x, offsets).into_iter().enumerate() {
+                        for (panel, sums) in sums.iter_mut().enumerate() {
+                            D::step(from_mut(&mut sums[row]), [x], weights.wrapping_add(panel * apart));
                         }
                     }
                     (x, weights) = (x.add(D::X_BYTES).map_addr(opaque), weights.add(step_bytes));
