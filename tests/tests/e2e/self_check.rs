@@ -56,6 +56,21 @@ fn the_figure_is_printed_and_stored_and_new_data_bears_it_out() {
 }
 
 #[test]
+fn of_very_many_outputs_the_first_and_the_worst_are_printed() {
+    let scratch = Scratch::new();
+    let mut text = "qir 1 %x = input : f32[1,16]".to_owned();
+    for at in 0..20 {
+        text += &format!(" %w{at} = const : f32[16,8] = seeded({at}) %y{at} = matmul(%x, %w{at})");
+    }
+    text.extend((0..20).map(|at| format!(" output y{at} = %y{at}")));
+    scratch.write("float.qir", &text);
+    scratch.save_arrays("calib.npz", [("x", Tensor::seeded(DType::F32, &[64, 16], 1).unwrap())]);
+    let said = scratch.qcc("quantize float.qir --calib calib.npz -o out.qir");
+    assert_mentions(&said, &["`y7` ", "and 12 more outputs, of which the least close is `y"]);
+    assert_eq!(said.matches("`y").count(), 9, "{said}");
+}
+
+#[test]
 fn auto_raises_only_the_tensors_at_fault() {
     let graph = with_one_bad_tensor(6);
     for (target, raise) in [("cpu", "16-bit result"), ("tflite", "float")] {

@@ -2,7 +2,7 @@
 
 use qcc::{Compiler, Model, SessionOptions, Tensor};
 
-use crate::support::Scratch;
+use crate::support::{Scratch, assert_mentions};
 
 /// Its output is the sum of its inputs so far.
 const SUMMER: &str = "qir 1
@@ -107,4 +107,5 @@ fn one_scalar_serves_every_frame_of_a_file() {
     qcc::write_npz(scratch.path("frames.npz"), arrays).unwrap();
     scratch.qcc("run m.qir --data frames.npz --state next=sum -o y.npz");
     assert_eq!(*qcc::read_npz(scratch.path("y.npz")).unwrap()[0].1.to_f32(), [2.0, 4.0, 6.0]);
+    assert_mentions(&scratch.qcc("quantize m.qir --calib frames.npz --state next=sum -o q.qir"), &["on 3 samples"]);
 }

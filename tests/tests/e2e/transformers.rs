@@ -217,3 +217,22 @@ fn auto_calibrates_heavy_convolutions_and_spares_layers_too_small_to_gain() {
         scratch.qcc("eval small.qir --against hybrid.qir --data images.npz --min-sqnr 25");
     }
 }
+
+#[test]
+fn attention_is_rounded_to_eight_bits_only_where_it_is_long() {
+    #[cfg(target_arch = "x86_64")]
+    let rounds = is_x86_feature_detected!("avx2");
+    #[cfg(not(target_arch = "x86_64"))]
+    let rounds = false;
+    for (positions, bits) in [(128, "bits=16"), (512, "bits=8")] {
+        let scratch = Scratch::new();
+        let text = "qir 1 %x = input : f32[batch,length,2,16] %y = attention(%x, %x, %x) {scale=0.02} output y = %y";
+        scratch.write("float.qir", text);
+        let values = (0..4 * positions * 32).map(|index| 1.0 + (index as f32 * 0.37).sin());
+        scratch.save_arrays("x.npz", [("x", Tensor::from_vec(&[4, positions, 2, 16], values.collect()))]);
+        scratch.qcc("quantize float.qir --calib x.npz --mode dynamic -o small.qir");
+        let written = std::fs::read_to_string(scratch.path("small.qir")).unwrap();
+        assert_eq!(written.contains(bits), rounds, "{written}");
+        scratch.qcc("eval small.qir --against float.qir --data x.npz --min-sqnr 36 --seconds 0");
+    }
+}

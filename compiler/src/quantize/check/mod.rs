@@ -98,8 +98,15 @@ impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 8;
         writeln!(f, "{}:", self.heading())?;
-        for output in &self.outputs {
+        // A language model has two outputs for each layer's cache.
+        let listed = if self.outputs.len() > 2 * SHOWN { SHOWN } else { self.outputs.len() };
+        let (first, rest) = self.outputs.split_at(listed);
+        for output in first {
             writeln!(f, "  {}", figure(output))?;
+        }
+        let closeness = |output: &Quality| output.closeness_db.unwrap_or(f64::INFINITY);
+        if let Some(worst) = rest.iter().min_by(|a, b| closeness(a).total_cmp(&closeness(b))) {
+            writeln!(f, "  and {} more outputs, of which the least close is {}", rest.len(), figure(worst))?;
         }
         if !self.raised.is_empty() {
             writeln!(f, "raised to get there:")?;

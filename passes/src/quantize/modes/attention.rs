@@ -8,6 +8,8 @@ use crate::{Context, Fact, LayerForm, PassError};
 
 /// Attention gets 8 bits if its result keeps this many decibels with them, and else 16.
 const LEAST_DECIBELS: f64 = 36.0;
+/// With fewer positions than this, attention is too little of a model's time to be worth the noise of 8 bits.
+const LONG: usize = 512;
 /// Only long sequences are rounded, and a few of those have rows enough.
 const SAMPLES: usize = 4;
 
@@ -43,21 +45,25 @@ pub(super) fn choose(
         watched.extend([id.value(), probe.insert(with_bits(graph, id, 8))?.value()]);
     }
     let mut totals = vec![[0.0; 2]; nodes.len()];
-    let digest = |_, tensors: &[Tensor]| tensors.as_chunks().0.iter().map(signal_and_noise).collect::<Vec<_>>();
+    let mut longest = vec![0; nodes.len()];
+    let measure = |pair: &[Tensor; 2]| (signal_and_noise(pair), pair[0].shape()[1]);
+    let digest = |_, tensors: &[Tensor]| tensors.as_chunks().0.iter().map(measure).collect::<Vec<_>>();
     watch(sampler, "measuring attention", probe, &watched, sampler.count().min(SAMPLES), digest, |sums| {
-        for (total, [signal, noise]) in totals.iter_mut().zip(sums) {
-            *total = [total[0] + signal, total[1] + noise];
+        for (at, ([signal, noise], positions)) in sums.into_iter().enumerate() {
+            totals[at] = [totals[at][0] + signal, totals[at][1] + noise];
+            longest[at] = positions.max(longest[at]);
         }
     })?;
-    let rounded = |(&(node, least), [signal, noise]): (&(NodeId, usize), [f64; 2])| {
+    let rounded = |(at, &(node, least)): (usize, &(NodeId, usize))| {
+        let [signal, noise] = totals[at];
         let decibels = 10.0 * (signal / noise).log10();
         decibels.is_finite().then_some(Rounded {
             node,
-            bits: if decibels < LEAST_DECIBELS { 16 } else { least },
+            bits: if decibels < LEAST_DECIBELS || longest[at] < LONG { 16 } else { least },
             decibels,
         })
     };
-    Ok(nodes.iter().zip(totals).filter_map(rounded).collect())
+    Ok(nodes.iter().enumerate().filter_map(rounded).collect())
 }
 
 fn signal_and_noise([exact, rounded]: &[Tensor; 2]) -> [f64; 2] {
