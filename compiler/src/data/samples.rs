@@ -71,7 +71,7 @@ impl Samples {
         let carried = states.filter(|(input, state)| state.is_declared && !given.contains(*input));
         let carried: Vec<_> = carried.map(|(input, state)| (input, state.output.clone())).collect();
         let mut inputs = given.among(all_inputs);
-        inputs.iter_mut().for_each(|input| input.repeats = !carried.is_empty());
+        inputs.iter_mut().for_each(|input| input.repeats |= !carried.is_empty());
         let inputs = &inputs[..];
         let (mut parts, mut available, mut saved) = (Vec::new(), 0, SavedLayout::like(inputs));
         let mut add = |table: Arc<Table>, keep: bool| {

@@ -64,6 +64,7 @@ impl<'a> Calibration<'a> {
         for state in states.iter().rev() {
             ports.remove(state.input);
         }
+        ports.iter_mut().for_each(|port| port.repeats = !states.is_empty());
         let samples = data.samples(&ports)?;
         samples.warnings().iter().for_each(|warning| compiler.progress().warn(warning));
         let (_, batch) = samples.rows(0)?;

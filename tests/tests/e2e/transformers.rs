@@ -230,7 +230,7 @@ fn attention_is_rounded_to_eight_bits_only_where_it_is_long() {
         scratch.write("float.qir", text);
         let values = (0..4 * positions * 32).map(|index| 1.0 + (index as f32 * 0.37).sin());
         scratch.save_arrays("x.npz", [("x", Tensor::from_vec(&[4, positions, 2, 16], values.collect()))]);
-        scratch.qcc("quantize float.qir --calib x.npz --mode dynamic -o small.qir");
+        scratch.qcc("quantize float.qir --calib x.npz -o small.qir");
         let written = std::fs::read_to_string(scratch.path("small.qir")).unwrap();
         assert_eq!(written.contains(bits), rounds, "{written}");
         scratch.qcc("eval small.qir --against float.qir --data x.npz --min-sqnr 36 --seconds 0");
