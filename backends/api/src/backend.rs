@@ -49,11 +49,13 @@ pub trait Backend: Send + Sync {
 pub struct CompileOptions {
     /// How many CPU threads one run may use. Results do not depend on it.
     pub threads: usize,
+    /// Whether to keep no rearranged copy of float weights, though each run is then slower. It is only a hint.
+    pub spares_memory: bool,
 }
 
 impl Default for CompileOptions {
     fn default() -> Self {
-        Self { threads: 1 }
+        Self { threads: 1, spares_memory: false }
     }
 }
 
@@ -61,6 +63,12 @@ impl CompileOptions {
     /// Sets how many CPU threads one run may use.
     pub fn with_threads(mut self, threads: usize) -> Self {
         self.threads = threads.max(1);
+        self
+    }
+
+    /// Sets [`Self::spares_memory`].
+    pub fn sparing_memory(mut self, spares_memory: bool) -> Self {
+        self.spares_memory = spares_memory;
         self
     }
 }

@@ -26,12 +26,13 @@ pub use qcc_kernels::{InstructionSet, Isa, IsaError};
 pub struct Cpu {
     isa: Isa,
     weights: Arc<weights::WeightCache>,
+    spares_memory: bool,
 }
 
 impl Cpu {
     /// A back end that uses the kernels of `isa`. Integer results do not depend on it.
     pub fn new(isa: Isa) -> Self {
-        Self { isa, weights: Arc::default() }
+        Self { isa, weights: Arc::default(), spares_memory: false }
     }
 }
 
@@ -66,7 +67,8 @@ impl Backend for Cpu {
 
     fn compile(&self, graph: &Graph, options: &CompileOptions) -> Result<Arc<dyn Program>, Error> {
         self.weights.forget_unused();
-        let plan = plan::Plan::new(context::Analysis::new(graph.clone(), self.clone(), Arc::default()))?;
+        let cpu = Self { spares_memory: options.spares_memory, ..self.clone() };
+        let plan = plan::Plan::new(context::Analysis::new(graph.clone(), cpu, Arc::default()))?;
         Ok(Arc::new(executor::CpuProgram { plan, threads: options.threads }))
     }
 }

@@ -6,6 +6,9 @@ use qcc_ir::{Dim, Tensor, TensorType, Value};
 
 use crate::context::Context;
 
+/// A value with more elements than this is data, even if a size depends on it.
+pub(crate) const MAX_DECIDING_ELEMENTS: usize = 64;
+
 /// What an executor knows of one value.
 #[derive(Clone)]
 pub(crate) struct Entry {
@@ -19,6 +22,12 @@ pub(crate) struct Entry {
 impl Entry {
     pub fn new(ty: TensorType, known: Option<Tensor>) -> Self {
         Self { bytes: ty.element_count().unwrap_or(0) * ty.elem.dtype().size(), ty, known }
+    }
+
+    /// Whether either may stand for the other while sizes are worked out. Only a small operand's value can change.
+    pub fn gives_the_same_sizes(&self, other: &Self) -> bool {
+        let is_data = |known: &Tensor| known.len() > MAX_DECIDING_ELEMENTS;
+        self.ty.shape == other.ty.shape && (self.known.as_ref().is_some_and(is_data) || self.known == other.known)
     }
 }
 

@@ -212,7 +212,7 @@ fn describe(quantized: &Quantized) -> String {
     if let Some(stage) = &quantized.stopped_after {
         return format!("stopped after {}", quoted(stage));
     }
-    if let Some(layers) = quantized.layers.as_ref().filter(|layers| !layers.to_string().is_empty()) {
+    if let Some(layers) = quantized.layers.as_ref().filter(|layers| !layers.is_empty()) {
         return format!("{} mode, with layers: {layers}", quantized.mode.name());
     }
     match quantized.model.float_ops().len() {

@@ -177,7 +177,7 @@ impl LayerCounts {
         counts
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.with_ranges + self.dynamic + self.weight_only + self.fp16 == 0
     }
 }

@@ -17,6 +17,9 @@ use crate::{Compiler, Dataset, Model, Port, Progress, Runner, Samples, Session};
 /// A stray sample would speak for the whole check, so it is not in it. More than one in this many are part of the data.
 const OUTLIER_RARITY: usize = 20;
 
+/// With more weights than this, memory matters more than time: one sample runs at a time, on weights that are not copied.
+const LARGE_MODEL_BYTES: usize = 400_000_000;
+
 /// An output that returns as an input, by their positions, and its present value.
 #[derive(Clone)]
 struct State {
@@ -48,6 +51,7 @@ pub(super) struct Calibration<'a> {
     /// In the order of their inputs.
     states: Vec<State>,
     gives_remarks: bool,
+    is_for_a_large_model: bool,
 }
 
 impl<'a> Calibration<'a> {
@@ -78,6 +82,7 @@ impl<'a> Calibration<'a> {
             set_aside: Vec::new(),
             states,
             gives_remarks: false,
+            is_for_a_large_model: weight_bytes(graph) > LARGE_MODEL_BYTES,
         };
         // The rows of a model with state are streams side by side, which must stay in their places.
         if batch > 1
@@ -116,9 +121,10 @@ impl<'a> Calibration<'a> {
     /// The CPU's remarks on a graph that is only probed would mislead, so they are left out.
     fn session(&self, graph: &Graph) -> Result<Session> {
         let model = Model::from(graph.clone());
-        match self.options.session.is_on_cpu() && !self.gives_remarks {
-            true => self.compiler.clone().with_progress(Progress::default()).session(&model, &self.options.session),
-            false => self.compiler.session(&model, &self.options.session),
+        let options = self.options.session.clone().sparing_memory(self.is_for_a_large_model);
+        match options.is_on_cpu() && !self.gives_remarks {
+            true => self.compiler.clone().with_progress(Progress::default()).session(&model, &options),
+            false => self.compiler.session(&model, &options),
         }
     }
 
@@ -220,6 +226,10 @@ impl<'a> Calibration<'a> {
         Self { gives_remarks: true, ..self.clone() }
     }
 
+    pub fn is_for_a_large_model(&self) -> bool {
+        self.is_for_a_large_model
+    }
+
     pub fn has_labels(&self) -> bool {
         self.samples.has_labels()
     }
@@ -313,6 +323,11 @@ fn one_row(port: &Port, rows: usize) -> Option<Port> {
     let shape = port.ty.fixed_shape().filter(|shape| shape.len() > 1 && shape[0] == rows)?;
     let shape = [1].iter().chain(&shape[1..]).map(|&size| Dim::from(size));
     Some(Port { ty: port.ty.with_shape(shape), ..port.clone() })
+}
+
+fn weight_bytes(graph: &Graph) -> usize {
+    let constants = graph.live_order().into_iter().filter_map(|id| graph.constant(id.value()));
+    constants.map(|tensor| tensor.bytes().len()).sum()
 }
 
 fn peak(inputs: &[Tensor]) -> f32 {

@@ -30,12 +30,11 @@ pub(crate) fn clean_up(graph: Graph, rules: &Rules) -> Result<Graph> {
 
 impl Compiled {
     /// One program for inputs of every size, from a back end that takes open shapes.
-    pub fn general(graph: &Graph, backend: &Arc<dyn Backend>, threads: usize) -> Result<Self> {
+    pub fn general(graph: &Graph, backend: &Arc<dyn Backend>, options: &CompileOptions) -> Result<Self> {
         let _span = tracing::info_span!("compile", name = %backend.name()).entered();
         let inputs = graph.inputs().iter().map(|&input| (graph.ty(input).clone(), Binding::Free)).collect();
-        let options = CompileOptions::default().with_threads(threads);
-        let program = backend.compile(&legalize(&**backend, graph.clone())?, &options)?;
-        Ok(Self { program, threads, inputs, shared: SharedSizes::of(graph) })
+        let program = backend.compile(&legalize(&**backend, graph.clone())?, options)?;
+        Ok(Self { program, threads: options.threads, inputs, shared: SharedSizes::of(graph) })
     }
 
     /// A program for inputs like these.

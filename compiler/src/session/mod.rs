@@ -21,7 +21,7 @@ use compile::Compiled;
 pub(crate) use compile::clean_up;
 use fallback::WithFallback;
 pub use generate::{GenerateOptions, Generation};
-use qcc_backend::Backend;
+use qcc_backend::{Backend, CompileOptions};
 use qcc_cpu::Isa;
 use qcc_ir::{Graph, Tensor};
 use runner::Active;
@@ -45,6 +45,7 @@ pub struct SessionOptions {
     backend: Option<String>,
     threads: Option<usize>,
     cpu_fallback: bool,
+    spares_memory: bool,
 }
 
 impl SessionOptions {
@@ -66,6 +67,11 @@ impl SessionOptions {
         Self { cpu_fallback, ..self }
     }
 
+    #[cfg(feature = "quantize")]
+    pub(crate) fn sparing_memory(self, spares_memory: bool) -> Self {
+        Self { spares_memory, ..self }
+    }
+
     pub(crate) fn is_on_cpu(&self) -> bool {
         self.backend.as_deref().is_none_or(|name| name.eq_ignore_ascii_case("cpu"))
     }
@@ -85,6 +91,7 @@ pub struct Session {
     backend: Arc<dyn Backend>,
     isa: Isa,
     threads: usize,
+    spares_memory: bool,
     progress: Progress,
     /// The most recently used first.
     programs: Mutex<VecDeque<Arc<Compiled>>>,
@@ -116,6 +123,7 @@ impl Session {
             backend,
             isa: compiler.isa(),
             threads: options.thread_count(),
+            spares_memory: options.spares_memory,
             progress: compiler.progress().without_repeats(),
             programs: Mutex::default(),
             idle: Mutex::default(),
@@ -232,9 +240,13 @@ impl Session {
         compile::check_shapes(self.model.graph(), inputs)?;
         let graph = self.graph_for(inputs)?;
         match self.backend.takes_open_shapes() {
-            true => Compiled::general(&graph, &self.backend, threads),
+            true => Compiled::general(&graph, &self.backend, &self.compile_options(threads)),
             false => Compiled::new(&graph, &self.backend, inputs, threads),
         }
+    }
+
+    fn compile_options(&self, threads: usize) -> CompileOptions {
+        CompileOptions::default().with_threads(threads).sparing_memory(self.spares_memory)
     }
 
     fn graph_for(&self, inputs: &[Tensor]) -> Result<Cow<'_, Graph>> {

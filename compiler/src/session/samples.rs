@@ -13,8 +13,11 @@ impl Session {
         Runner::new(self, 1, None)
     }
 
-    /// A runner for each thread that `count` samples can keep busy.
+    /// A runner for each thread that `count` samples can keep busy or, to spare memory, one with all the threads.
     pub(crate) fn sample_runners(&self, count: usize) -> Vec<Runner<'_>> {
+        if self.spares_memory {
+            return vec![self.runner()];
+        }
         (0..self.threads.min(count).max(1)).map(|_| self.sample_runner()).collect()
     }
 

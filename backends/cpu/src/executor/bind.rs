@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use qcc_backend::Error;
 use qcc_ir::ops::ShapeOf;
-use qcc_ir::{Graph, NodeId, OpError, Operands, Tensor, Types, Value, evaluate_node, infer_node};
+use qcc_ir::{Graph, NodeId, OpError, Operands, Tensor, Value, evaluate_node, infer_node};
 use smallvec::SmallVec;
 
 use super::Frame;
@@ -44,10 +44,33 @@ impl Running {
     }
 }
 
-pub(super) fn infer(cx: &Context<'_>, node: &Numbered, memory: &Memory) -> Result<Types, Error> {
-    let operand = |number: usize| (&memory.entries[number].ty, memory.entries[number].known.as_ref());
-    let operands: SmallVec<[_; 4]> = node.operands.iter().map(|slot| slot.map(operand)).collect();
-    Ok(infer_node(&cx.graph[node.id], &operands)?)
+/// Works out the types of the node's results, and tells whether that has settled all their sizes.
+pub(super) fn infer(cx: &Context<'_>, node: &Numbered, memory: &mut Memory) -> Result<bool, Error> {
+    if node.twin.as_ref().is_some_and(|twin| follow(twin, node, cx.graph[node.id].types().len(), memory)) {
+        return Ok(true);
+    }
+    let types = {
+        let operand = |number: usize| (&memory.entries[number].ty, memory.entries[number].known.as_ref());
+        let operands: SmallVec<[_; 5]> = node.operands.iter().map(|slot| slot.map(operand)).collect();
+        infer_node(&cx.graph[node.id], &operands)?
+    };
+    let is_settled = types.iter().all(|ty| ty.element_count().is_some());
+    for (ty, number) in types.into_iter().zip(node.result..) {
+        memory.set_type(number, ty);
+    }
+    Ok(is_settled)
+}
+
+/// Gives the node's results the shapes of its twin's, unless their operands differ in this run.
+fn follow(twin: &Numbered, node: &Numbered, result_count: usize, memory: &mut Memory) -> bool {
+    let entries = &memory.entries;
+    let mut operands = twin.operands.iter().flatten().zip(node.operands.iter().flatten());
+    let is_alike = operands.all(|(&a, &b)| a == b || entries[a].gives_the_same_sizes(&entries[b]))
+        && entries[twin.result..][..result_count].iter().all(|entry| entry.bytes > 0);
+    if is_alike {
+        (0..result_count).for_each(|index| memory.copy_shape(twin.result + index, node.result + index));
+    }
+    is_alike
 }
 
 pub(super) fn measure(cx: &Context<'_>, numbered: &Numbered, memory: &Memory) -> Result<Tensor, Error> {
@@ -67,13 +90,9 @@ pub(super) fn bind(cx: &Context<'_>, stage: &Stage, memory: &mut Memory, running
     if matches!(planned.work, Work::OnTensors { .. }) {
         return Ok(());
     }
-    let types = infer(cx, node, memory)?;
-    if types.iter().any(|ty| ty.element_count().is_none()) {
+    if !infer(cx, node, memory)? {
         *running = by_reference(cx, stage, memory)?;
         return Ok(());
-    }
-    for (ty, number) in types.into_iter().zip(node.result..) {
-        memory.set_type(number, ty);
     }
     let is_empty = |number: usize| memory.entries[number].bytes == 0;
     if (node.result..).take(stage.writes.len()).all(is_empty) {

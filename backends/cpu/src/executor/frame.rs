@@ -97,9 +97,7 @@ impl Frame {
                 Action::Infer(node) | Action::Measure(node)
                     if !memory.any_changed(node.operands.iter().flatten().copied()) => {}
                 Action::Infer(node) => {
-                    for (ty, number) in infer(&cx, node, memory)?.into_iter().zip(node.result..) {
-                        memory.set_type(number, ty);
-                    }
+                    infer(&cx, node, memory)?;
                 }
                 Action::Measure(node) => {
                     let tensor = measure(&cx, node, memory)?;

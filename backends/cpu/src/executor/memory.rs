@@ -97,6 +97,17 @@ impl Memory {
         }
     }
 
+    /// `from` must have a fixed shape, of the same rank.
+    pub fn copy_shape(&mut self, from: usize, to: usize) {
+        let [source, entry] = self.entries.get_disjoint_mut([from, to]).expect("they are two values");
+        if entry.ty.shape != source.ty.shape {
+            entry.ty.shape.clone_from_slice(&source.ty.shape);
+            entry.bytes = source.bytes / source.ty.elem.dtype().size() * entry.ty.elem.dtype().size();
+            entry.known = None;
+            self.mark_changed(to);
+        }
+    }
+
     pub fn set_shape(&mut self, number: usize, shape: &[usize]) {
         let ty = &self.entries[number].ty;
         if !has_shape(ty, shape) {

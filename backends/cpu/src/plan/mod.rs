@@ -10,7 +10,7 @@ use std::sync::Arc;
 use buffers::Buffers;
 use qcc_backend::{Backend, Error};
 use qcc_ir::ops::Concat;
-use qcc_ir::{Graph, NodeId, Tensor, Value};
+use qcc_ir::{Dim, Graph, NodeId, OperatorKey, Shape, Tensor, Value};
 use schedule::{Schedule, is_small, viewed};
 use smallvec::SmallVec;
 
@@ -36,11 +36,17 @@ pub(crate) struct Placed {
 }
 
 /// A node, with the numbers of its operands and of its first result.
+#[derive(Clone)]
 pub(crate) struct Numbered {
     pub id: NodeId,
     pub operands: SmallVec<[Option<usize>; 4]>,
     pub result: usize,
+    /// An earlier node whose results have the same shapes whenever its operands do, as in a model's repeated blocks.
+    pub twin: Option<Arc<Numbered>>,
 }
+
+/// An operator, and the symbolic shapes of its operands and then its results.
+type Likeness = (OperatorKey, Vec<Option<Shape>>);
 
 pub(crate) struct Stage {
     pub node: Numbered,
@@ -125,6 +131,7 @@ struct Planner<'a> {
     last_readers: HashMap<Value, Option<NodeId>>,
     places: HashMap<Value, Place>,
     steady: HashSet<NodeId>,
+    first_of_its_kind: HashMap<Likeness, Arc<Numbered>>,
     buffers: Buffers,
     actions: Vec<Action>,
     stages: Vec<Stage>,
@@ -141,6 +148,7 @@ impl<'a> Planner<'a> {
             owners: HashMap::new(),
             last_readers: HashMap::new(),
             places: cx.graph.inputs().iter().copied().zip((0..).map(Place::Input)).collect(),
+            first_of_its_kind: HashMap::new(),
             buffers: Buffers::default(),
             actions: Vec::new(),
             stages: Vec::new(),
@@ -193,6 +201,21 @@ impl<'a> Planner<'a> {
         self.cx.is_constant(value) || self.steady.contains(&value.node())
     }
 
+    fn numbered(&mut self, id: NodeId) -> Numbered {
+        let (cx, node) = (self.cx, &self.cx.graph[id]);
+        let operands = node.operands().iter().map(|slot| slot.map(|value| cx.number(value))).collect();
+        let mut numbered = Numbered { id, operands, result: cx.number(id.value()), twin: None };
+        let has_formulas = node.types().iter().all(|ty| !ty.shape.contains(&Dim::UNKNOWN));
+        if has_formulas && cx.is_open(id) && !node.operands().is_empty() && !self.schedule.measured.contains(&id) {
+            let values = node.operands().iter().copied().chain(cx.graph.results(id).into_iter().map(Some));
+            let shapes = values.map(|value| Some(cx.graph.ty(value?).shape.clone())).collect();
+            let first = self.first_of_its_kind.entry((OperatorKey(node.shared_op()), shapes));
+            numbered.twin =
+                Some(first.or_insert_with(|| numbered.clone().into()).clone()).filter(|first| first.id != id);
+        }
+        numbered
+    }
+
     fn add(&mut self, id: NodeId) -> Result<(), Error> {
         let cx = self.cx;
         let results = cx.graph.results(id);
@@ -201,8 +224,7 @@ impl<'a> Planner<'a> {
             let known = cx.graph.known(result).cloned().or_else(folded);
             self.entries.push(Entry::new(cx.graph.ty(result).clone(), known));
         }
-        let operands = cx.graph[id].operands().iter().map(|slot| slot.map(|value| cx.number(value))).collect();
-        let node = Numbered { id, operands, result: cx.number(id.value()) };
+        let node = self.numbered(id);
         if !node.operands.is_empty() && cx.graph[id].present_operands().all(|operand| self.is_steady(operand)) {
             self.steady.insert(id);
         }

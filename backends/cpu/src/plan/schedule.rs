@@ -7,10 +7,8 @@ use qcc_ir::{Dim, NodeId, OperandRole, Role, Value};
 
 use super::choose::choose;
 use crate::context::Context;
+use crate::sizes::MAX_DECIDING_ELEMENTS;
 use crate::step::{Planned, Work};
-
-/// A value with more elements than this is data, even if a size depends on it.
-const MAX_DECIDING_ELEMENTS: usize = 64;
 
 pub(super) struct Schedule {
     pub steps: HashMap<NodeId, Planned>,

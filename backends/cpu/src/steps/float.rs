@@ -65,7 +65,8 @@ pub(super) fn plan_activated(
     if let Some(planned) = bottleneck::plan(cx, id, residual, activation.as_deref()) {
         return Some(planned);
     }
-    let (clamp, is_packed) = (node.op().fused_clamp()?, cx.is_constant(weights));
+    let packs_in_each_run = cx.analysis.cpu.spares_memory && cx.graph.constant(weights).is_some();
+    let (clamp, is_packed) = (node.op().fused_clamp()?, cx.is_constant(weights) && !packs_in_each_run);
     let data = untransposed(cx, id).unwrap_or(data);
     let reads = [Some(data), (!is_packed).then_some(weights), bias, residual.map(|residual| residual.addend)];
     let residual_clamp = residual.map(|residual| residual.clamp);

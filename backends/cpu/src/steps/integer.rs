@@ -111,14 +111,14 @@ fn codes(elem: &ElemType) -> Option<Codes> {
     Some(Codes { storage: numbers::storage(elem)?, zero: elem.per_tensor_grid().ok()?.zero_point() })
 }
 
-/// The size that a layer's weights are packed for.
-pub(crate) struct PackingSize {
+/// A layer's weights, packed for the sizes that it meets.
+pub(crate) struct Packing<T> {
     /// Whether more than the batch varies. The first size then stands for all, so that none waits for packing.
     is_settled_once: bool,
-    first: OnceLock<Window>,
+    first: OnceLock<Option<Arc<T>>>,
 }
 
-impl PackingSize {
+impl<T> Packing<T> {
     /// A length that varies is seldom short for long, so it is never packed for fewer rows than this.
     const LEAST_PIXELS: usize = 16;
 
@@ -129,10 +129,13 @@ impl PackingSize {
         Self { is_settled_once, first: OnceLock::new() }
     }
 
-    pub fn for_window(&self, window: Window) -> Window {
-        let enlarged =
-            || Window { batch: window.batch * Self::LEAST_PIXELS.div_ceil(window.output_pixels()), ..window };
-        if self.is_settled_once { *self.first.get_or_init(enlarged) } else { window }
+    /// What `pack` gives for the window that stands for `window`.
+    pub fn for_window(&self, window: Window, pack: impl FnOnce(Window) -> Option<Arc<T>>) -> Option<Arc<T>> {
+        if !self.is_settled_once {
+            return pack(window);
+        }
+        let batch = window.batch * Self::LEAST_PIXELS.div_ceil(window.output_pixels());
+        self.first.get_or_init(|| pack(Window { batch, ..window })).clone()
     }
 }
 
@@ -190,17 +193,18 @@ impl Layer {
         if !constants.iter().all(|&value| cx.is_constant(value)) {
             return None;
         }
-        let packing = PackingSize::new(cx, self.data);
+        let packing = Packing::new(cx, self.data);
         cx.planned(id, [self.data].into_iter().chain(self.addend), move |sizes| {
             let window = window(sizes)?;
-            let typical @ Window { stride, dilation, .. } = packing.for_window(window);
-            let class = SizeClass::of(sizes.isa, &typical, channels, groups);
-            let layout = Layout::Integer { class, codes, groups, outputs_last, stride, dilation };
-            let conv = sizes.packed(&constants, layout, |constants| {
-                let weights = centred_weights(&constants[0], outputs, outputs_last)?;
-                let bias = constants.get(1).map(Tensor::to_i64).unwrap_or_default();
-                let filter = Filter { weights: &weights, bias: &bias, inputs, outputs, groups };
-                int::Conv::new(sizes.isa, &filter, codes, &typical)
+            let conv = packing.for_window(window, |typical @ Window { stride, dilation, .. }| {
+                let class = SizeClass::of(sizes.isa, &typical, channels, groups);
+                let layout = Layout::Integer { class, codes, groups, outputs_last, stride, dilation };
+                sizes.packed(&constants, layout, |constants| {
+                    let weights = centred_weights(&constants[0], outputs, outputs_last)?;
+                    let bias = constants.get(1).map(Tensor::to_i64).unwrap_or_default();
+                    let filter = Filter { weights: &weights, bias: &bias, inputs, outputs, groups };
+                    int::Conv::new(sizes.isa, &filter, codes, &typical)
+                })
             })?;
             let requantizer = self.requantizer.clone();
             let bound = Bound::from_fn(Option::as_ref(&conv)?.name(), move |io| {

@@ -11,7 +11,7 @@ use qcc_kernels::int::{Codes, Conv, Filter, ScaledRows, SizeClass, matrix_rows};
 use qcc_kernels::pool::Scratch;
 use qcc_kernels::{Border, Encoder, Scaling, Storage, Window};
 
-use super::integer::{PackingSize, centred_weights};
+use super::integer::{Packing, centred_weights};
 use super::numbers;
 use super::product::Residual;
 use crate::context::Context;
@@ -239,7 +239,7 @@ pub(crate) fn plan_product(cx: &Context<'_>, id: NodeId, residual: Option<Residu
     let stated_sums = sums.column_sums.map_or(Some(None), |stated| cx.constant(stated).map(Some))?;
     let addend = residual.map(|residual| residual.addend);
     let reads = [sums.codes, sums.zero_point, scales].into_iter().chain(bias).chain(addend);
-    let (packing, shown) = (PackingSize::new(cx, sums.codes), sums.product);
+    let (packing, shown) = (Packing::new(cx, sums.codes), sums.product);
     let planned = cx.planned(id, reads, move |sizes| {
         let rows = sizes.len(id.value()) / columns;
         let window = match &conv {
@@ -249,16 +249,20 @@ pub(crate) fn plan_product(cx: &Context<'_>, id: NodeId, residual: Option<Residu
         // The padding has to hold the zero point, which the packed weights do not know.
         let border = Border::around(&window, inputs);
         let window = border.within(window);
-        let typical @ Window { stride, dilation, .. } = packing.for_window(window);
-        let class = SizeClass::of(sizes.isa, &typical, [inputs, columns], groups);
-        let codes = Codes { storage: Storage::U8, zero: 0 };
-        let layout = Layout::Integer { class, codes, groups, outputs_last, stride, dilation };
-        let packed = sizes.packed(&[sums.weights], layout, |weights| {
-            let values = columns_of(&weights[0], [depth, columns], !outputs_last)?;
-            let filter = Filter { weights: &values, bias: &[], inputs, outputs: columns, groups };
-            Some(Weights {
-                product: Conv::new(sizes.isa, &filter, codes, &typical)?,
-                column_sums: values.chunks(depth).map(|column| column.iter().map(|&w| i32::from(w)).sum()).collect(),
+        let packed = packing.for_window(window, |typical @ Window { stride, dilation, .. }| {
+            let class = SizeClass::of(sizes.isa, &typical, [inputs, columns], groups);
+            let codes = Codes { storage: Storage::U8, zero: 0 };
+            let layout = Layout::Integer { class, codes, groups, outputs_last, stride, dilation };
+            sizes.packed(&[sums.weights], layout, |weights| {
+                let values = columns_of(&weights[0], [depth, columns], !outputs_last)?;
+                let filter = Filter { weights: &values, bias: &[], inputs, outputs: columns, groups };
+                Some(Weights {
+                    product: Conv::new(sizes.isa, &filter, codes, &typical)?,
+                    column_sums: values
+                        .chunks(depth)
+                        .map(|column| column.iter().map(|&w| i32::from(w)).sum())
+                        .collect(),
+                })
             })
         })?;
         let weights = Option::as_ref(&packed)?;

@@ -115,3 +115,20 @@ fn scatters_and_gathers_take_indices_from_the_run() {
     let kernels = check_all(body, runs.map(|(rows, all)| vec![floats(&[rows, 3]), indices(all)]));
     assert_eq!(kernels.iter().filter(|kernel| *kernel == "scatter").count(), 2);
 }
+
+#[test]
+fn like_layers_follow_their_own_operands_and_constants() {
+    let body = "%x = input : f32[n,4]
+        %other = input : f32[m,4]
+        %w = const : f32[4,4] = seeded(1)
+        %v = const : f32[4,4] = seeded(2)
+        %first = matmul(%x, %w)
+        %second = matmul(%first, %v)
+        %third = matmul(%other, %w)
+        %fourth = matmul(%third, %v)
+        %short = slice(%first) {axes=[0], starts=[0], ends=[2]}
+        %long = slice(%second) {axes=[0], starts=[0], ends=[5]}
+        %y = concat(%second, %fourth, %short, %long) {axis=0}";
+    let runs = [[3, 3], [7, 2], [0, 4], [7, 0], [1, 9]].map(|[n, m]| vec![floats(&[n, 4]), floats(&[m, 4])]);
+    assert_eq!(check_all(body, runs).iter().filter(|kernel| *kernel == "f32 matmul").count(), 4);
+}

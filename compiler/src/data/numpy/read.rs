@@ -170,7 +170,7 @@ fn unzip(mut archive: ZipArchive<Storage>, file: &Storage, index: usize) -> Resu
     let entry = archive.by_index(index).map_err(damaged)?;
     let (stored, start) = (entry.compression() == CompressionMethod::Stored, entry.data_start());
     // Reading an entry to its end checks its checksum.
-    let mut entry = BufReader::with_capacity(1 << 18, entry);
+    let mut entry = BufReader::with_capacity(entry.size().clamp(64, 1 << 18) as usize, entry);
     if stored {
         io::copy(&mut entry, &mut io::sink()).map_err(damaged)?;
         return Ok((file.clone(), start));

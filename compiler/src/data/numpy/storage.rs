@@ -8,6 +8,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 /// Scratch data up to this size stays in memory.
 const SMALL_BYTES: usize = 1 << 20;
 
+/// A file up to this size is read at once, which takes one call to the system where an archive's parts take dozens.
+const TINY_BYTES: u64 = 1 << 16;
+
 trait Medium: Read + Seek + Send {}
 impl<T: Read + Seek + Send> Medium for T {}
 
@@ -22,10 +25,16 @@ pub(super) struct Storage {
 impl Storage {
     pub fn open(path: &Path) -> io::Result<Self> {
         let mut file = File::open(path)?;
-        if file.metadata()?.is_file() {
+        let metadata = file.metadata()?;
+        if !metadata.is_file() {
+            return Self::scratch(|scratch| io::copy(&mut file, scratch).map(drop));
+        }
+        if metadata.len() > TINY_BYTES {
             return Self::new(file);
         }
-        Self::scratch(|scratch| io::copy(&mut file, scratch).map(drop))
+        let mut bytes = vec![0; metadata.len() as usize];
+        file.read_exact(&mut bytes)?;
+        Self::new(io::Cursor::new(bytes))
     }
 
     /// What `fill` writes, in a nameless temporary file if it is large.

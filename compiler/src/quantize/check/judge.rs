@@ -5,7 +5,9 @@ use qcc_ir::{Graph, Tensor};
 
 use super::Check;
 use super::finds::rare_finds;
+use super::kept::Kept;
 use crate::eval::{Scorer, Scores, labels_are_not_classes, max_drop_needs_labels};
+use crate::model::state::state_pairs;
 use crate::quantize::job::Job;
 use crate::quantize::sampler::Calibration;
 
@@ -15,7 +17,7 @@ const LEAST_TO_SHARE: usize = 4;
 const FEW: usize = 8;
 /// A large set gives an eighth, up to this many. More would hardly move a figure in decibels.
 const MANY: usize = 32;
-/// A quality target takes a quarter, up to this many, since the reference's outputs stay in memory.
+/// A quality target takes a quarter, up to this many, since the reference's outputs are kept.
 const MOST_FOR_A_TARGET: usize = 256;
 /// Fewer samples than this hardly show how an output's columns spread, so some that set ranges help with that.
 const ENOUGH_FOR_SPREADS: usize = 16;
@@ -26,7 +28,9 @@ pub(in crate::quantize) struct Judge<'a> {
     scorer: Scorer,
     /// What every check starts from: nothing, or the spreads of the outputs over some more samples.
     start: Scores,
-    exact: Vec<Vec<Tensor>>,
+    /// The positions of the outputs that count.
+    judged: Vec<usize>,
+    exact: Kept,
     /// Each sample's, or nothing if accuracy does not matter.
     labels: Vec<Tensor>,
 }
@@ -59,7 +63,7 @@ impl<'a> Judge<'a> {
         };
         let mut judge = Self::new(samples, source, options.label_offset)?;
         if are_unseen && job.plan.uses_samples() && options.states.is_empty() && !options.has_quality_target() {
-            let finds = rare_finds(&judge.exact);
+            let finds = rare_finds(judge.exact.in_memory());
             if !finds.is_empty() {
                 judge = Self::new(all.exchange(&judge.samples, &finds), source, options.label_offset)?;
             }
@@ -78,19 +82,23 @@ impl<'a> Judge<'a> {
     }
 
     pub fn new(samples: Calibration<'a>, reference: &Graph, label_offset: i64) -> Result<Self> {
-        let mut exact = Vec::new();
-        let keep = |_, outputs: &[Tensor]| outputs.to_vec();
-        samples.map("running the float model", reference, samples.len(), keep, |outputs| {
-            exact.push(outputs);
-            Ok(())
-        })?;
-        let scorer = Scorer::new(reference, label_offset);
-        Ok(Self { samples, are_unseen: false, start: scorer.empty_scores(), scorer, exact, labels: Vec::new() })
+        let (judged, mut exact) = (judged_outputs(reference), Kept::default());
+        let keep = |_, outputs: &[Tensor]| picked(outputs, &judged);
+        samples.map("running the float model", reference, samples.len(), keep, |outputs| exact.push(outputs))?;
+        let mut shown = reference.clone();
+        for output in picked(&shown.take_outputs(), &judged) {
+            shown.add_output(&output.name, output.value);
+        }
+        let scorer = Scorer::new(&shown, label_offset);
+        let start = scorer.empty_scores();
+        Ok(Self { samples, are_unseen: false, start, scorer, judged, exact, labels: Vec::new() })
     }
 
     fn learn_spreads(&mut self, others: &Calibration<'_>, source: &Graph) -> Result<()> {
-        let score =
-            |position, outputs: &[Tensor]| self.scorer.score(others.as_sample(position, outputs, outputs, None)?);
+        let score = |position, outputs: &[Tensor]| {
+            let outputs = picked(outputs, &self.judged);
+            self.scorer.score(others.as_sample(position, &outputs, &outputs, None)?)
+        };
         others.map("running the float model", source, others.len(), score, |scored| {
             self.start.add_spreads(scored?);
             Ok(())
@@ -103,15 +111,16 @@ impl<'a> Judge<'a> {
 
     /// Refuses the labels that `eval` would, among all the samples. Only the outputs' shapes matter for that.
     fn check_labels(&self, all: &Calibration<'_>) -> Result<()> {
-        let mut scores = self.scorer.empty_scores();
+        let (mut scores, first) = (self.scorer.empty_scores(), self.exact.get(0)?);
         for position in 0..all.len() {
             let labels = all.labels(position)?;
-            let sample = all.as_sample(position, &self.exact[0], &[], Some(&labels))?;
+            let sample = all.as_sample(position, &first, &[], Some(&labels))?;
             scores.add(self.scorer.score(sample)?).map_err(|error| all.blame(position, error))?;
         }
         let mut scores = self.scorer.empty_scores();
-        for (position, (exact, labels)) in self.exact.iter().zip(&self.labels).enumerate() {
-            let sample = self.samples.as_sample(position, exact, &[], Some(labels))?;
+        for (position, labels) in self.labels.iter().enumerate() {
+            let exact = self.exact.get(position)?;
+            let sample = self.samples.as_sample(position, &exact, &[], Some(labels))?;
             scores.add(self.scorer.score(sample)?).map_err(|error| self.samples.blame(position, error))?;
         }
         match scores.labelled() {
@@ -138,10 +147,21 @@ impl<'a> Judge<'a> {
     fn check_on(&self, samples: &Calibration<'_>, graph: &Graph) -> Result<Check> {
         let mut scores = self.start.clone();
         let score = |position: usize, outputs: &[Tensor]| {
-            let labels = self.labels.get(position);
-            self.scorer.score(self.samples.as_sample(position, outputs, &self.exact[position], labels)?)
+            let (outputs, exact) = (picked(outputs, &self.judged), self.exact.get(position)?);
+            self.scorer.score(self.samples.as_sample(position, &outputs, &exact, self.labels.get(position))?)
         };
         samples.map("measuring", graph, self.samples.len(), score, |scored| scores.add(scored?))?;
         Ok(Check::new(&scores, self.samples.len(), self.are_unseen))
     }
+}
+
+/// All but the caches, unless there is nothing else.
+fn judged_outputs(graph: &Graph) -> Vec<usize> {
+    let caches: Vec<_> = state_pairs(graph).into_iter().filter_map(|pair| pair.cache.and(Some(pair.output))).collect();
+    let count = graph.outputs().len();
+    (0..count).filter(|output| caches.len() == count || !caches.contains(output)).collect()
+}
+
+fn picked<T: Clone>(all: &[T], positions: &[usize]) -> Vec<T> {
+    positions.iter().map(|&position| all[position].clone()).collect()
 }

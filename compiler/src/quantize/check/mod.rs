@@ -2,6 +2,7 @@
 
 mod finds;
 mod judge;
+mod kept;
 
 use std::fmt;
 
@@ -19,7 +20,7 @@ pub struct Check {
     pub samples: usize,
     /// Whether none of them set a range. With fewer than four samples, none can be spared.
     pub is_on_unseen_samples: bool,
-    /// The quality of each output.
+    /// The quality of each output. A key-value cache is left out: its noise shows in what the model makes of it.
     pub outputs: Vec<Quality>,
     /// A line for each layer whose precision was raised.
     pub raised: Vec<String>,
@@ -98,7 +99,6 @@ impl fmt::Display for Check {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 8;
         writeln!(f, "{}:", self.heading())?;
-        // A language model has two outputs for each layer's cache.
         let listed = if self.outputs.len() > 2 * SHOWN { SHOWN } else { self.outputs.len() };
         let (first, rest) = self.outputs.split_at(listed);
         for output in first {

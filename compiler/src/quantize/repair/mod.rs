@@ -146,10 +146,7 @@ pub(super) fn mend(job: &mut Job<'_>, graph: &mut Graph) -> Result<()> {
 
 /// Naming the noisiest tensor runs the float model dozens of times, which for a large one takes longer than all the rest.
 fn is_small_enough_to_search(job: &Job<'_>) -> bool {
-    const MOST_BYTES: usize = 400_000_000;
-    let Some(graph) = &job.settled else { return false };
-    let constants = graph.live_order().into_iter().filter_map(|id| graph.constant(id.value()));
-    constants.map(|tensor| tensor.bytes().len()).sum::<usize>() <= MOST_BYTES
+    job.settled.is_some() && job.calibration.as_ref().is_some_and(|samples| !samples.is_for_a_large_model())
 }
 
 fn shortfall_warning(close: &Aim, check: &Check, culprit: Option<String>, way_out: &str) -> String {

@@ -8,11 +8,12 @@ use qcc_kernels::int::{Codes, Conv, Filter, ScaledRows, SizeClass, matrix_rows};
 
 use crate::context::Context;
 use crate::step::{Bound, Planned};
-use crate::steps::integer::PackingSize;
+use crate::steps::integer::Packing;
 use crate::steps::product::Residual;
 use crate::weights::Layout;
 
 struct Weights {
+    name: String,
     product: Conv,
     scales: Vec<f32>,
     sums: Vec<i32>,
@@ -30,23 +31,27 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId, residual: Option<Residual>) -> 
     if depth >= 1 << 16 || !cx.is_constant(stored) {
         return None;
     }
-    let (packing, grid) = (PackingSize::new(cx, node.operand(0)?), grid.clone());
+    let (packing, grid) = (Packing::new(cx, node.operand(0)?), grid.clone());
     let reads = node.present_operands().take(3).chain(bias).chain(residual);
     cx.planned(id, reads, move |sizes| {
         let rows = sizes.len(id.value()) / columns;
         let window = matrix_rows(rows);
-        let typical = packing.for_window(window);
-        let class = SizeClass::of(sizes.isa, &typical, [depth, columns], 1);
-        let weights = sizes.packed(&[stored], Layout::PerRow { class }, |stored| {
-            let codes: Vec<_> = cast_slice::<u8, i8>(stored[0].bytes()).iter().map(|&code| i16::from(code)).collect();
-            let bytes = Codes { storage: Storage::U8, zero: 0 };
-            Some(Weights {
-                product: Conv::new(sizes.isa, &Filter::matrix(&codes, [columns, depth]), bytes, &typical)?,
-                scales: (0..columns).map(|column| grid.channel(column).0).collect(),
-                sums: codes.chunks(depth).map(|column| column.iter().map(|&code| i32::from(code)).sum()).collect(),
+        let weights = packing.for_window(window, |typical| {
+            let class = SizeClass::of(sizes.isa, &typical, [depth, columns], 1);
+            sizes.packed(&[stored], Layout::PerRow { class }, |stored| {
+                let codes: Vec<_> =
+                    cast_slice::<u8, i8>(stored[0].bytes()).iter().map(|&code| i16::from(code)).collect();
+                let bytes = Codes { storage: Storage::U8, zero: 0 };
+                let product = Conv::new(sizes.isa, &Filter::matrix(&codes, [columns, depth]), bytes, &typical)?;
+                Some(Weights {
+                    name: format!("per-row {}", product.name()),
+                    product,
+                    scales: (0..columns).map(|column| grid.channel(column).0).collect(),
+                    sums: codes.chunks(depth).map(|column| column.iter().map(|&code| i32::from(code)).sum()).collect(),
+                })
             })
         })?;
-        let name = format!("per-row {}", (*weights).as_ref()?.product.name());
+        let name = (*weights).as_ref()?.name.clone();
         let step = Bound::from_fn(name, move |io| {
             let weights = (*weights).as_ref().expect("checked while planning");
             let scales = ScaledRows {
