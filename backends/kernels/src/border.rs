@@ -52,21 +52,25 @@ impl Border {
         if framed.is_empty() {
             return images;
         }
+        let (row_len, nanos) = (self.strides()[1], self.workspace_len() / 4);
+        pool.rows(framed, row_len, nanos, |first, band, _| self.write_rows(images, zero, first, band));
+        framed
+    }
+
+    /// Fills `band` with the framed images' rows from `first` on.
+    pub(crate) fn write_rows<T: Copy>(&self, images: &[T], zero: T, first: usize, band: &mut [T]) {
         let (row_len, source_len) = (self.strides()[1], self.image[1] * self.channels);
         let left = row_len.min(self.before[1] * self.channels);
         let width = source_len.min(row_len - left);
-        pool.rows(framed, row_len, self.workspace_len() / 4, |first, band, _| {
-            for (row, index) in band.chunks_exact_mut(row_len).zip(first..) {
-                let (image, y) = (index / self.frame[0], (index % self.frame[0]).wrapping_sub(self.before[0]));
-                if y < self.image[0] {
-                    row[..left].fill(zero);
-                    row[left..][..width].copy_from_slice(&images[(image * self.image[0] + y) * source_len..][..width]);
-                    row[left + width..].fill(zero);
-                } else {
-                    row.fill(zero);
-                }
+        for (row, index) in band.chunks_exact_mut(row_len).zip(first..) {
+            let (image, y) = (index / self.frame[0], (index % self.frame[0]).wrapping_sub(self.before[0]));
+            if y < self.image[0] {
+                row[..left].fill(zero);
+                row[left..][..width].copy_from_slice(&images[(image * self.image[0] + y) * source_len..][..width]);
+                row[left + width..].fill(zero);
+            } else {
+                row.fill(zero);
             }
-        });
-        framed
+        }
     }
 }

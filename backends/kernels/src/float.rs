@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 mod activation;
-mod bottleneck;
+mod chain;
 mod conv;
 mod conv_transpose;
 mod depthwise;
@@ -17,7 +17,7 @@ mod tile;
 mod weight_gradient;
 
 pub use activation::Activation;
-pub use bottleneck::Bottleneck;
+pub use chain::Chain;
 pub use conv::Conv;
 pub use conv_transpose::ConvTranspose;
 pub use finish::{Finish, Store};

@@ -151,11 +151,38 @@ unsafe fn copy_square([rows, columns]: [Axis<2>; 2], run: usize, from: *const u8
             }
         }
     }
+    if run == 4 && rows.strides[1] == 4 && columns.strides == [4, 4 * rows.count as isize] {
+        let (plane, len) = (rows.strides[0], columns.count);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match rows.count {
+                2 => return interleave::<2>(from, plane, len, to),
+                3 => return interleave::<3>(from, plane, len, to),
+                4 => return interleave::<4>(from, plane, len, to),
+                _ => {}
+            }
+        }
+    }
     for row in 0..rows.count as isize {
         for column in 0..columns.count as isize {
             let [read, written] = [0, 1].map(|end| row * rows.strides[end] + column * columns.strides[end]);
             // SAFETY: the caller's promise.
             unsafe { copy_run(from_raw_parts(from.offset(read), run), from_raw_parts_mut(to.offset(written), run)) }
+        }
+    }
+}
+
+/// Makes `len` pixels from a few planes of 32-bit values, as when an image comes in.
+///
+/// # Safety
+/// As for [`copy_square`].
+#[inline(always)]
+unsafe fn interleave<const PLANES: usize>(from: *const u8, plane: isize, len: usize, to: *mut u8) {
+    for pixel in 0..len {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let value = |index: usize| from.offset(index as isize * plane).cast::<u32>().add(pixel).read_unaligned();
+            to.cast::<[u32; PLANES]>().add(pixel).write_unaligned(std::array::from_fn(value));
         }
     }
 }

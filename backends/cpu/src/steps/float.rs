@@ -1,6 +1,6 @@
 //! Float convolutions and matrix products, with any residual add and activation fused.
 
-mod bottleneck;
+mod chain;
 
 use std::sync::Arc;
 
@@ -62,7 +62,7 @@ pub(super) fn plan_activated(
     if !is_product || cx.graph.ty(data).elem != ElemType::F32 {
         return None;
     }
-    if let Some(planned) = bottleneck::plan(cx, id, residual, activation.as_deref()) {
+    if let Some(planned) = chain::plan(cx, id, residual, activation.as_deref()) {
         return Some(planned);
     }
     let packs_in_each_run = cx.analysis.cpu.spares_memory && cx.graph.constant(weights).is_some();

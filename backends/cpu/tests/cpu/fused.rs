@@ -77,8 +77,20 @@ fn a_mobile_block_on_large_images_runs_in_bands() {
              %b = conv(%bent, %wb, %bias) {{{attributes}, groups=40, clamp=[0.0, 6.0]}}\n%c = conv(%b, %wc)\n{last}"
         ));
         let kernels = check(&graph);
-        let is_banded = matches!(&kernels[..], [only] if only.starts_with("f32 bottleneck"));
-        assert!(is_banded || (side == 5 && Isa::best() == Isa::PORTABLE), "{kernels:?}");
+        assert!(kernels[0].starts_with("f32 chain") || (side == 5 && Isa::best() == Isa::PORTABLE), "{kernels:?}");
+    }
+}
+
+#[test]
+fn a_first_layer_and_two_depthwise_ones_run_in_one_chain() {
+    for first in ["padding=[1, 1, 1, 1]", "padding=[0, 0, 1, 1], stride=[2, 1]", "padding=[2, 0, 2, 3]"] {
+        let graph = parse(&format!(
+            "%x = input : f32[2,125,55,3]\n%wa = const : f32[40,3,3,3] = seeded(1)
+             %wb = const : f32[40,3,3,1] = seeded(2)\n%wc = const : f32[40,1,1,40] = seeded(3)
+             %a = conv(%x, %wa) {{{first}}}\n%b = conv(%a, %wb) {{padding=[1, 1, 1, 1], groups=40}}
+             %c = conv(%b, %wc)\n%y = conv(%c, %wb) {{padding=[1, 1, 1, 1], stride=[2, 2], groups=40}}"
+        ));
+        assert_eq!(check(&graph), ["f32 chain"]);
     }
 }
 

@@ -67,6 +67,24 @@ impl Conv {
         if self.shape.is_depthwise() { 0 } else { self.border.workspace_len() }
     }
 
+    pub(super) fn nanos(&self) -> usize {
+        if self.shape.is_depthwise() { depthwise::nanos(&self.shape) } else { self.shape.groups * self.product.nanos() }
+    }
+
+    /// [`Self::run`] on this thread, for a convolution of one group.
+    pub(super) fn run_here(
+        &self,
+        isa: Isa,
+        [images, packed]: [&[f32]; 2],
+        store: Store<'_>,
+        out: &mut [f32],
+        workspace: &mut [f32],
+    ) {
+        let framed = &mut workspace[..self.border.workspace_len()];
+        self.border.write_rows(images, 0.0, 0, framed);
+        self.product.run(isa, [if framed.is_empty() { images } else { framed }, packed], store, out, None);
+    }
+
     /// Convolves `images` with `packed` weights.
     pub fn run<'a>(
         &self,

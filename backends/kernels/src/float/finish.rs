@@ -90,6 +90,16 @@ impl Store<'_> {
         } else {
             each_vector!(|sum, at, _len| sum.clamp(low, high));
         }
+        // SAFETY: the caller's promise.
+        unsafe { self.activate(simd, width, targets, out) };
+    }
+
+    /// The last part of [`Self::write`], on results that are in their places.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(super) unsafe fn activate<S: Simd>(&self, simd: S, width: usize, targets: &[usize], out: *mut f32) {
         if let Some(activation) = self.activation {
             // SAFETY: the caller's promise.
             unsafe { activation.apply(simd, out, targets, [self.channel, width]) };

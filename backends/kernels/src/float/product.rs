@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::pack::packed_len;
-use super::tile::{self, Depth, MAX_COLUMNS, MAX_ROWS, MIN_ROWS, Sums, Tile};
+use super::tile::{self, Depth, MAX_COLUMNS, MAX_ROWS, MIN_ROWS, Sums, Target, Tile};
 use super::{Finish, Store};
 use crate::Isa;
 use crate::pool::Pool;
@@ -78,6 +78,21 @@ impl Nest {
     #[inline(always)]
     fn offset(&self, [a, b, c]: [usize; 3]) -> usize {
         a * self.strides[0] + b * self.strides[1] + c * self.strides[2]
+    }
+
+    /// Fills `out` with the offsets from number `first` on.
+    #[inline(always)]
+    fn list(&self, first: usize, mut out: &mut [usize]) {
+        let mut cursor = self.cursor(first);
+        while !out.is_empty() {
+            let run = out.split_off_mut(..out.len().min(self.counts[2] - cursor.index[2])).expect("within the length");
+            for offset in run {
+                *offset = cursor.offset;
+                cursor.offset += self.strides[2];
+            }
+            cursor.index[2] = self.counts[2];
+            cursor.advance(self);
+        }
     }
 
     #[inline(always)]
@@ -206,11 +221,12 @@ fn block<S: Simd>(simd: S, job: &Checked<'_>, rows: Range<usize>, columns: Range
             let (units, unit_len) = if runs == 1 { (run_len, 1) } else { (runs, run_len) };
             let passes = if rows.len() <= MAX_ROWS { 1 } else { len.div_ceil(BLOCK_DEPTH).clamp(1, units.max(1)) };
             let most = match len * columns.len() <= SMALL_RIGHT {
+                true if columns.len() <= tile::size::<S>()[1] * S::LANES => MAX_BAND,
                 true => 2 * ROW_UNIT,
                 false => (BAND_FLOATS * passes / len).next_multiple_of(ROW_UNIT).clamp(3 * ROW_UNIT, MAX_BAND),
             };
             let most = rows.len().div_ceil(rows.len().div_ceil(most)).next_multiple_of(ROW_UNIT);
-            let mut band = Band { job, len: 0, sources: [0; MAX_BAND + MAX_ROWS], targets: [0; MAX_BAND] };
+            let mut band = Band { job, len: 0, sources: [0; MAX_BAND + MAX_ROWS], targets: [0; MAX_BAND + MAX_ROWS] };
             for pass in 0..passes {
                 let part = units * pass / passes..units * (pass + 1) / passes;
                 let Cursor { index: [outer, run, _], offset } = nest.cursor(part.start * unit_len);
@@ -247,22 +263,20 @@ struct Band<'a> {
     len: usize,
     /// Where each row starts. A tile's spare rows repeat the last.
     sources: [usize; MAX_BAND + MAX_ROWS],
-    targets: [usize; MAX_BAND],
+    targets: [usize; MAX_BAND + MAX_ROWS],
 }
 
 impl Band<'_> {
     #[inline(never)]
     fn find(&mut self, rows: Range<usize>) {
         let (nest, out_nest) = (self.job.product.rows, self.job.product.out_rows());
-        let (mut source, mut target) = (nest.cursor(rows.start), out_nest.cursor(rows.start));
         self.len = rows.len();
-        for row in 0..self.len {
-            (self.sources[row], self.targets[row]) = (source.offset, target.offset);
-            source.advance(&nest);
-            target.advance(&out_nest);
+        nest.list(rows.start, &mut self.sources[..rows.len()]);
+        out_nest.list(rows.start, &mut self.targets[..rows.len()]);
+        for places in [&mut self.sources, &mut self.targets] {
+            let last = places[self.len - 1];
+            places[self.len..][..MAX_ROWS].fill(last);
         }
-        let last = self.sources[self.len - 1];
-        self.sources[self.len..][..MAX_ROWS].fill(last);
     }
 
     #[inline(always)]
@@ -289,15 +303,23 @@ impl Band<'_> {
             }
             let store = if pass.is_last { job.store.skip(columns.start, columns.start) } else { Finish::NONE.into() };
             let (out, mut top, mut index) = (job.out.wrapping_add(columns.start), 0, 0);
+            // Where only a clamp is left to do, the tile stores its own results.
+            let is_direct = !pass.resumes && width == stride && store.finish.residual.is_none();
+            let clamp = Some(store.finish.clamp).filter(|&clamp| is_direct && clamp != Finish::NONE.clamp);
+            let in_sums: [usize; MAX_ROWS] = std::array::from_fn(|row| row * stride);
             while top < self.len {
                 // Two short tiles beat a full one and a short one.
                 let left = self.len - top;
                 let height = if left > full_height && left <= 2 * MIN_ROWS { MIN_ROWS } else { left.min(full_height) };
-                let targets = &self.targets[top..top + height];
+                // A shallow tile takes hardly longer than calling it, and needs nothing fetched.
+                let is_shallow = is_direct && job.product.depth.len() * job.product.columns <= SMALL_RIGHT;
+                let count = if is_shallow && height == full_height { left / height } else { 1 };
+                let targets = &self.targets[top..top + count * height];
                 let panel = next.wrapping_add((index >> tiles_per_panel) * panel_len).cast::<u8>();
                 let tile = Tile {
                     left: job.left.as_ptr(),
                     sources: &self.sources[top..],
+                    count,
                     depth: &pass.depth,
                     right,
                     panel_len,
@@ -317,10 +339,18 @@ impl Band<'_> {
                     let tile_sums = sums.0.as_mut_ptr();
                     let (start, start_stride) =
                         if pass.resumes { (tile_sums.cast_const(), stride) } else { (bias.as_ptr(), 0) };
-                    tile.multiply(simd, [height, vectors], start, start_stride, tile_sums);
-                    store.write(simd, &sums.0, width, targets, out);
+                    let target = match is_direct {
+                        true => Target { out, rows: &self.targets[top..], clamp },
+                        false => Target { out: tile_sums, rows: &in_sums, clamp },
+                    };
+                    tile.multiply(simd, [height, vectors], start, start_stride, &target);
+                    if is_direct {
+                        store.activate(simd, width, targets, out);
+                    } else {
+                        store.write(simd, &sums.0, width, targets, out);
+                    }
                 }
-                (top, index) = (top + height, index + 1);
+                (top, index) = (top + targets.len(), index + 1);
             }
             columns.start += width;
         }

@@ -34,10 +34,13 @@ pub(super) struct Depth {
 }
 
 /// Whoever makes one vouches that the pointers cover the depth.
+#[derive(Clone, Copy)]
 pub(super) struct Tile<'a> {
     pub left: *const f32,
     /// Where each row starts. There are as many as the largest tile that is asked for has.
     pub sources: &'a [usize],
+    /// How many tiles follow one another. All but the last must be full.
+    pub count: usize,
     pub depth: &'a Depth,
     pub right: *const f32,
     /// The distance between panels of `right`.
@@ -47,11 +50,20 @@ pub(super) struct Tile<'a> {
     pub ahead_by: usize,
 }
 
+/// Where the sums of a tile go.
+#[derive(Clone, Copy)]
+pub(super) struct Target<'a> {
+    pub out: *mut f32,
+    /// Where each row starts, for as many as the largest tile that is asked for has.
+    pub rows: &'a [usize],
+    pub clamp: Option<[f32; 2]>,
+}
+
 impl Tile<'_> {
-    /// Writes `start[row * start_stride..] + left · right` to `sums`, for at least `rows` rows.
+    /// Writes `start[row * start_stride..] + left · right` to `target`, for at least `rows` rows.
     ///
     /// # Safety
-    /// `start` must cover those rows, rounded up to a tile. It may be `sums`.
+    /// `start` and `target` must cover those rows, rounded up to a tile. They may be the same.
     #[inline(always)]
     pub unsafe fn multiply<S: Simd>(
         &self,
@@ -59,15 +71,27 @@ impl Tile<'_> {
         [rows, vectors]: [usize; 2],
         start: *const f32,
         start_stride: usize,
-        sums: *mut f32,
+        target: &Target<'_>,
     ) {
         macro_rules! tile {
             ($rows:expr, $vectors:literal) => {
                 simd.enter(
                     #[inline(always)]
                     || {
-                        // SAFETY: the caller's promises.
-                        unsafe { self.accumulate::<S, { $rows }, $vectors>(simd, start, start_stride, sums) }
+                        // Copies, which the stores cannot be taken to change.
+                        let (depth, tile, target) = (*self.depth, *self, *target);
+                        for top in (0..tile.count).map(|index| index * $rows) {
+                            // SAFETY: the caller's promises.
+                            unsafe {
+                                tile.accumulate::<S, { $rows }, $vectors>(
+                                    simd,
+                                    top,
+                                    depth,
+                                    (start, start_stride),
+                                    target,
+                                )
+                            }
+                        }
                     },
                 )
             };
@@ -97,13 +121,14 @@ impl Tile<'_> {
     unsafe fn accumulate<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &self,
         simd: S,
-        start: *const f32,
-        start_stride: usize,
-        out: *mut f32,
+        top: usize,
+        depth: Depth,
+        (start, start_stride): (*const f32, usize),
+        target: Target<'_>,
     ) {
-        let Depth { nest, first: [mut outer, mut run], mut offset, runs, run_len } = *self.depth;
+        let Depth { nest, first: [mut outer, mut run], mut offset, runs, run_len } = depth;
         let Nest { counts: [_, runs_per_outer, _], strides: [outer_stride, run_stride, stride] } = nest;
-        let sources: &[usize; ROWS] = self.sources.first_chunk().expect("a start for each row");
+        let sources: &[usize; ROWS] = self.sources[top..].first_chunk().expect("a start for each row");
         let (mut rows, mut columns) = ([0; ROWS], [0; VECTORS]);
         for row in 1..ROWS {
             rows[row] = opaque(sources[row].wrapping_sub(sources[0]));
@@ -138,7 +163,16 @@ impl Tile<'_> {
                 (outer, run) = if run + 1 < runs_per_outer { (outer, run + 1) } else { (outer + 1, 0) };
                 offset = outer * outer_stride + run * run_stride;
             }
-            out.cast::<[[S::F; VECTORS]; ROWS]>().write_unaligned(sums);
+            if let Some([low, high]) = target.clamp {
+                for sum in sums.as_flattened_mut() {
+                    *sum = sum.clamp(simd.splat(low), simd.splat(high));
+                }
+            }
+            let (out, places): (_, &[usize; ROWS]) =
+                (target.out, target.rows[top..].first_chunk().expect("one for each row"));
+            for row in 0..ROWS {
+                out.add(places[row]).cast::<[S::F; VECTORS]>().write_unaligned(sums[row]);
+            }
         }
     }
 }

@@ -47,11 +47,19 @@ fn pool_row<S: Simd, T: Number>(
 ) {
     let (image, y, row_len) = (row / window.output[0], row % window.output[0], window.input[1] * channels);
     let maxima = &mut padded[window.pad[1] * channels..][..row_len];
-    maxima.fill(T::LEAST);
-    for tap in window.inside(0, y) {
-        let source = &images[(image * window.input[0] + window.source(0, y, tap)) * row_len..];
-        for (most, &value) in maxima.iter_mut().zip(source) {
-            *most = most.greater(value);
+    let taps = window.inside(0, y);
+    let source = |tap: usize| &images[(image * window.input[0] + window.source(0, y, tap)) * row_len..][..row_len];
+    if taps.is_empty() {
+        maxima.fill(T::LEAST);
+    } else {
+        // Two lines at once are two streams from memory.
+        for (most, (&first, &last)) in maxima.iter_mut().zip(source(taps.start).iter().zip(source(taps.end - 1))) {
+            *most = T::LEAST.greater(first).greater(last);
+        }
+        for tap in taps.start + 1..taps.end - 1 {
+            for (most, &value) in maxima.iter_mut().zip(source(tap)) {
+                *most = most.greater(value);
+            }
         }
     }
     let (stride, dilation) = (window.stride[1] * channels, window.dilation[1] * channels);

@@ -1,4 +1,4 @@
-//! The three convolutions of a mobile network's block, as one step.
+//! Neighbouring convolutions on large images, as one step.
 
 use std::sync::Arc;
 
@@ -6,8 +6,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use qcc_ir::ops::Conv;
 use qcc_ir::{Clamp, Dim, ElemType, NodeId, Value};
 use qcc_kernels::Window;
-use qcc_kernels::float::{Activation, Bottleneck, ConvShape, Finish};
-use qcc_kernels::pool::Scratch;
+use qcc_kernels::float::{Activation, Chain, ConvShape, Finish};
+use smallvec::SmallVec;
 
 use super::{Choice, conv_shape};
 use crate::context::Context;
@@ -15,7 +15,7 @@ use crate::step::{Bound, Planned};
 use crate::steps::activation;
 use crate::steps::product::Residual;
 
-/// A convolution with constant weights, over images of a fixed size.
+/// A convolution that a chain takes, with constant weights, over images of a fixed size.
 struct Layer {
     data: Value,
     weights: Value,
@@ -38,7 +38,7 @@ impl Layer {
             Some(bias) => Some(cx.constant(bias)?.to_f32().into()),
             None => None,
         };
-        let shape = conv_shape(op, &image, &cx.fixed_shape(weights)?)?;
+        let shape = conv_shape(op, &image, &cx.fixed_shape(weights)?).filter(|shape| Chain::takes(cx.isa, shape))?;
         Some(Self { data, weights, shape, bias, clamp: op.clamp, activation })
     }
 
@@ -55,36 +55,43 @@ impl Layer {
     }
 }
 
-/// The step for the block whose last convolution is `id`.
+/// The step for the chain whose last convolution is `id`.
 pub(super) fn plan(
     cx: &Context<'_>,
     id: NodeId,
     residual: Option<Residual>,
     activation: Option<&Activation>,
 ) -> Option<Planned> {
-    let narrow = Layer::of(cx, id, activation.cloned())?;
-    let wide = narrow.before(cx)?;
-    let layers = Arc::new([wide.before(cx)?, wide, narrow]);
-    Bottleneck::new(cx.isa, layers.each_ref().map(|layer| layer.shape))?;
-    let pack = |layer: &Layer| {
-        let Choice { kernel, layout, .. } = Choice::conv(layer.shape);
-        Some((kernel.packed(cx, layer.weights, layout)?, kernel.packed_len()))
-    };
-    let packed: [(Arc<Scratch>, usize); 3] = [pack(&layers[0])?, pack(&layers[1])?, pack(&layers[2])?];
+    let before = |layer: &Layer| layer.before(cx).filter(|before| Chain::pays_after(&before.shape));
+    let last = Layer::of(cx, id, activation.cloned());
+    let mut layers: Vec<_> = std::iter::successors(last, before).take(Chain::MOST_LAYERS).collect();
+    if layers.len() < 2 {
+        return None;
+    }
+    layers.reverse();
     let data = layers[0].data;
+    let with_weights = |layer: Layer| {
+        let Choice { kernel, layout, .. } = Choice::conv(layer.shape);
+        Some((kernel.packed(cx, layer.weights, layout)?, kernel.packed_len(), layer))
+    };
+    let layers: Arc<[_]> = layers.into_iter().map(with_weights).collect::<Option<_>>()?;
     cx.planned(id, [data].into_iter().chain(residual.map(|residual| residual.addend)), move |sizes| {
         let batch = sizes.shape(data)[0];
-        let shapes =
-            layers.each_ref().map(|layer| ConvShape { window: Window { batch, ..layer.shape.window }, ..layer.shape });
-        let (kernel, layers, packed) = (Bottleneck::new(sizes.isa, shapes)?, layers.clone(), packed.clone());
-        let bound = Bound::from_fn("f32 bottleneck", move |io| {
-            let mut finishes = layers.each_ref().map(Layer::finish);
-            finishes[2].residual =
-                residual.map(|Residual { clamp, .. }| (cast_slice(io.inputs[1]), [clamp.min, clamp.max]));
-            let stores = [0, 1, 2].map(|index| finishes[index].then(layers[index].activation.as_ref()));
-            let packed = packed.each_ref().map(|(weights, len)| weights.view(*len));
-            kernel.run(cast_slice(io.inputs[0]), packed, stores, cast_slice_mut(io.outputs[0]), io.pool);
+        let batched = |shape: ConvShape| ConvShape { window: Window { batch, ..shape.window }, ..shape };
+        let shapes: Vec<_> = layers.iter().map(|(.., layer)| batched(layer.shape)).collect();
+        let macs = shapes.iter().map(|&shape| Choice::conv(shape).macs).sum();
+        let (kernel, layers) = (Chain::new(sizes.isa, shapes), layers.clone());
+        let bound = Bound::from_fn("f32 chain", move |io| {
+            let mut parameters = SmallVec::<[_; Chain::MOST_LAYERS]>::new();
+            for (packed, len, layer) in layers.iter() {
+                let residual = residual.filter(|_| parameters.len() + 1 == layers.len());
+                let residual =
+                    residual.map(|Residual { clamp, .. }| (cast_slice(io.inputs[1]), [clamp.min, clamp.max]));
+                parameters
+                    .push((packed.view(*len), Finish { residual, ..layer.finish() }.then(layer.activation.as_ref())));
+            }
+            kernel.run(cast_slice(io.inputs[0]), &parameters, cast_slice_mut(io.outputs[0]), io.pool);
         });
-        Some(bound.macs(shapes.map(|shape| Choice::conv(shape).macs).iter().sum()))
+        Some(bound.macs(macs))
     })
 }
