@@ -1,7 +1,7 @@
 //! Products of operands that are rounded from floats in each run, and so are packed a whole lane at a time.
 #![allow(unsafe_code)]
 
-use super::dot::{Form, Job, Kernel};
+use super::dot::{Form, Job, Kernel, Spread};
 use crate::Isa;
 use crate::simd::Simd;
 
@@ -38,12 +38,15 @@ impl LaneKernel {
         self.0.width()
     }
 
-    /// Puts four vectors of codes side by side, in `out`. Bytes are written with `offset` added, and must then be positive.
+    /// Puts four vectors of codes side by side, as run number `run` of `out`.
+    ///
+    /// Bytes are written with `offset` added, and must then be positive.
     #[inline(always)]
-    pub fn narrow<S: Simd>(self, simd: S, codes: [S::I; 4], offset: i16, out: &mut [i32]) {
+    pub fn narrow<S: Simd>(self, simd: S, codes: [S::I; 4], offset: i16, run: usize, out: &mut [i32]) {
         if self.group() == 4 {
-            simd.store_ints_part(simd.narrow_to_bytes(codes, offset), &mut out[..S::LANES]);
+            simd.store_ints_part(simd.narrow_to_bytes(codes, offset), &mut out[run * S::LANES..][..S::LANES]);
         } else {
+            let out = &mut out[2 * run * S::LANES..][..2 * S::LANES];
             simd.store_ints_part(simd.narrow_to_words([codes[0], codes[1]]), &mut out[..S::LANES]);
             simd.store_ints_part(simd.narrow_to_words([codes[2], codes[3]]), &mut out[S::LANES..2 * S::LANES]);
         }
@@ -51,36 +54,48 @@ impl LaneKernel {
 
     /// Writes `start + x · panels` in rows of `stride`. `start` has a value for each column of the panels.
     ///
-    /// `x` has rows `x_stride` lanes apart, and `depth` lanes of each are read: whole steps of the kernel.
+    /// `x` has rows `x_stride` lanes apart, and `depth` lanes of each are read: whole steps of the kernel. The panels
+    /// have `panel_depth` lanes of each column.
     pub fn multiply(
         self,
         x: &[i32],
-        [x_stride, depth]: [usize; 2],
+        [x_stride, panel_depth, depth]: [usize; 3],
         panels: &[i32],
         start: &[i32],
         sums: &mut [i32],
         stride: usize,
     ) {
         let (kernel, rows, width) = (self.0, x.len() / x_stride, self.width());
-        assert!(depth <= x_stride && (depth * kernel.group).is_multiple_of(kernel.step));
+        assert!(depth <= x_stride.min(panel_depth) && (depth * kernel.group).is_multiple_of(kernel.step));
         assert!(start.len() <= stride && rows * stride <= sums.len());
-        for (index, start) in start.chunks_exact(width).enumerate() {
-            let panel = &panels[index * depth * width..][..depth * width];
+        let panel = |index: usize| &panels[index * panel_depth * width..][..depth * width];
+        let (for_twins, mut index) = (kernel.spread().filter(|(_, takes_twins)| *takes_twins), 0);
+        while let Some(own_start) = start.get(index * width..(index + 1) * width) {
             let job = Job {
                 x: x.as_ptr().cast(),
                 x_stride: 4 * x_stride,
                 rows,
                 steps: (depth * kernel.group) >> kernel.step.trailing_zeros(),
-                weights: panel.as_ptr().cast(),
+                weights: panel(index).as_ptr().cast(),
                 full: true,
-                start,
+                start: own_start,
                 row_terms: &[],
                 sums: sums[index * width..].as_mut_ptr(),
                 sums_stride: stride,
-                ahead: panel.as_ptr_range().end.cast(),
+                ahead: panel(index).as_ptr_range().end.cast(),
             };
+            let twin = for_twins.zip(start.get((index + 1) * width..(index + 2) * width));
             // SAFETY: this CPU can run the kernel, and the slices and the assertions cover the job.
-            unsafe { (kernel.run)(&job) };
+            unsafe {
+                match twin {
+                    Some(((run, _), start)) => run(
+                        &job,
+                        &Spread { lines: 1, line_stride: 0, twin: Some((panel(index + 1).as_ptr().cast(), start)) },
+                    ),
+                    None => (kernel.run)(&job),
+                }
+            }
+            index += 1 + usize::from(twin.is_some());
         }
     }
 }

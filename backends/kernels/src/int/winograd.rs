@@ -113,8 +113,7 @@ impl Winograd {
     /// How many tiles to transform at a time: their points should stay in cache, and use each weight many times.
     fn block_tiles(&self) -> usize {
         let tiles: usize = match self.panels.bytes() >> 10 {
-            ..=32 => 8,
-            33..=320 => 28,
+            ..=320 => 28,
             _ => 52,
         };
         tiles.next_multiple_of(self.panels.kernel().rows)

@@ -114,10 +114,26 @@ pub(crate) fn erf<S: Simd>(simd: S, x: S::F) -> S::F {
     by_size(simd, x, 0.4, simd.splat(FRAC_2_SQRT_PI) * x * series, simd.times_sign(size, x))
 }
 
+/// `max(x, 0) − |x| · tail(|x|)`, with the tail of the normal distribution.
 #[inline(always)]
 pub(crate) fn gelu<S: Simd>(simd: S, x: S::F) -> S::F {
-    let tail = simd.splat(0.5) * erf_tail(simd, simd.abs(x) * simd.splat(FRAC_1_SQRT_2));
-    x * simd.select(simd.less(x, simd.splat(0.0)), tail, simd.splat(1.0) - tail)
+    /// Fitted to the tail's eighth root, which is smooth enough to need neither `exp` nor a division.
+    const ROOT: [f32; 8] = [
+        3.487_135_3e-6,
+        -3.881_879e-5,
+        -2.446_009e-5,
+        1.591_88e-3,
+        -7.415_187e-4,
+        -0.031_901_33,
+        -0.091_461_3,
+        0.917_004_1,
+    ];
+    const REACH: f32 = 5.6;
+    let (zero, size) = (simd.splat(0.0), simd.abs(x));
+    let root = polynomial(simd, size, ROOT);
+    let (square, positive) = (root * root, zero.max(x));
+    let fourth = square * square;
+    simd.select(simd.less(size, simd.splat(REACH)), positive - (size * fourth) * fourth, positive)
 }
 
 /// The approximation of GELU that is usually written with `tanh`.

@@ -4,9 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU32};
 
 use super::Norm;
-use super::reduce::{greatest, least};
 use crate::pool::Pool;
-use crate::simd::{Simd, dispatch, map_lanes, math};
+use crate::simd::{Floats, MAX_LANES, Simd, dispatch, map_lanes, math, prefetch};
 use crate::{Encoder, Isa, Scaling, Storage};
 
 /// What is done to a row first. Its result never leaves the first-level cache.
@@ -77,10 +76,10 @@ fn rows<S: Simd>(simd: S, job: &QuantizeRows<'_>, input: &[f32], codes: &mut [u8
             Producer::GeluTanh => map_lanes!(simd: S, row, |x| math::gelu_tanh(simd, x)),
             Producer::Silu => map_lanes!(simd: S, row, |x| x * math::sigmoid(simd, x)),
         }
-        if let Some(factors) = job.factors {
-            map_lanes!(simd: S, in place row, |factors| row * factors);
-        }
-        let (low, high) = (least(simd, row, 0.0), greatest(simd, row, 0.0));
+        let (low, high) = match job.factors {
+            Some(factors) => extremes::<S, true>(simd, row, factors, input.as_ptr_range().end),
+            None => extremes::<S, false>(simd, row, &[], input.as_ptr_range().end),
+        };
         let scale = ((high - low) / 255.0).max(f32::MIN_POSITIVE);
         let factor = 1.0 / scale;
         let zero = (-low * factor).round_ties_even() as i32;
@@ -89,4 +88,38 @@ fn rows<S: Simd>(simd: S, job: &QuantizeRows<'_>, input: &[f32], codes: &mut [u8
         grids.0[index].store(scale.to_bits(), Relaxed);
         grids.1[index].store(zero, Relaxed);
     }
+}
+
+/// The least and the greatest of zero and the row, which is first multiplied by `factors` if `SCALES`.
+///
+/// The row at `next` is fetched meanwhile.
+#[inline(always)]
+fn extremes<S: Simd, const SCALES: bool>(simd: S, row: &mut [f32], factors: &[f32], next: *const f32) -> (f32, f32) {
+    let (mut lows, mut highs) = ([simd.splat(0.0); 2], [simd.splat(0.0); 2]);
+    let whole = row.len() / (2 * S::LANES) * 2 * S::LANES;
+    for first in (0..whole).step_by(2 * S::LANES) {
+        let pair = &mut row[first..first + 2 * S::LANES];
+        let factors = if SCALES { &factors[first..first + 2 * S::LANES] } else { factors };
+        for part in 0..2 {
+            let mut x = simd.load(&pair[part * S::LANES..]);
+            if SCALES {
+                x = x * simd.load(&factors[part * S::LANES..]);
+                x.store(&mut pair[part * S::LANES..]);
+            }
+            (lows[part], highs[part]) = (x.min(lows[part]), x.max(highs[part]));
+            if (part * S::LANES).is_multiple_of(MAX_LANES) {
+                prefetch(next.wrapping_add(first + part * S::LANES));
+            }
+        }
+    }
+    for first in (whole..row.len()).step_by(S::LANES) {
+        let mut x = simd.load_part(&row[first..]);
+        if SCALES {
+            x = x * simd.load_part(&factors[first..]);
+            simd.store_part(x, &mut row[first..]);
+        }
+        (lows[0], highs[0]) = (x.min(lows[0]), x.max(highs[0]));
+    }
+    let low = lows[0].min(lows[1]).fold(|a, b| if a < b { a } else { b });
+    (low, highs[0].max(highs[1]).fold(|a, b| if a > b { a } else { b }))
 }

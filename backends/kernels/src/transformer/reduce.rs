@@ -68,18 +68,3 @@ pub(super) fn greatest<S: Simd>(simd: S, row: &[f32], floor: f32) -> f32 {
     )
     .fold(|a, b| if a > b { a } else { b })
 }
-
-/// The least of `ceiling` and the row, leaving out NaN.
-#[inline(always)]
-pub(super) fn least<S: Simd>(simd: S, row: &[f32], ceiling: f32) -> f32 {
-    fold(
-        simd,
-        row,
-        ceiling,
-        #[inline(always)]
-        |best, x| x.min(best),
-        #[inline(always)]
-        |a, b| a.min(b),
-    )
-    .fold(|a, b| if a < b { a } else { b })
-}

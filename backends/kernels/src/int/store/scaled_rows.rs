@@ -2,7 +2,7 @@
 
 use super::{Run, Runs};
 use crate::Isa;
-use crate::simd::{Simd, dispatch};
+use crate::simd::{MAX_LANES, Simd, dispatch, prefetch};
 
 /// Makes `f32(sum − row_zero · column_sum) · (row_scale · column_scale) + bias + residual`, from left to right.
 ///
@@ -41,46 +41,83 @@ impl ScaledRows<'_> {
     }
 }
 
-/// Goes down the runs with each vector of columns, whose constants then stay in registers.
 #[inline(always)]
 fn write<S: Simd>(simd: S, scales: &ScaledRows<'_>, runs: Runs<'_, i32>) {
-    let Runs { count, len, row, column, at, width, sums, stride, out, element_size } = runs;
-    let (row_scales, row_zeros) = (&scales.row_scales[row..row + count], &scales.row_zero_points[row..row + count]);
+    let Runs { count, len, at, width, element_size, .. } = runs;
     assert!(
         element_size == 4 && (scales.residual.is_empty() || at + (count - 1) * width + len <= scales.residual.len())
     );
-    for first in (0..len).step_by(S::LANES) {
-        let (columns, lanes) = (column + first..column + len, S::LANES.min(len - first));
-        let column_sums = simd.load_ints_part(&scales.column_sums[columns.clone()]);
-        let column_scales = simd.load_part(&scales.column_scales[columns.clone()]);
-        // Adding −0 changes nothing, not even the sign of a zero.
-        let bias = if scales.bias.is_empty() { simd.splat(-0.0) } else { simd.load_part(&scales.bias[columns]) };
-        macro_rules! down {
-            (|$from:ident| $read:expr, |$to:ident, $result:ident| $write:expr) => {
-                for (run, (&scale, &zero)) in row_scales.iter().zip(row_zeros).enumerate() {
-                    // SAFETY: the runs and the assertion cover these lanes of each run.
-                    unsafe {
-                        let $from = sums.as_ptr().add(run * stride + first);
-                        let centred = simd.sub_ints($read, simd.mul_ints(simd.splat_int(zero), column_sums));
-                        let mut $result = simd.to_floats(centred) * (simd.splat(scale) * column_scales) + bias;
-                        if !scales.residual.is_empty() {
-                            let $from = scales.residual.as_ptr().add(at + run * width + first);
-                            $result = $result + simd.float_of_bits($read);
-                        }
-                        let $to = out.add(4 * (run * width + first));
-                        $write;
+    let mut first = 0;
+    // SAFETY: the columns lie within the runs, and the assertion covers the residual.
+    unsafe {
+        // Rows often compete for one set of the cache, so a line is best written in one go.
+        while S::REGISTERS >= 32 && first + 4 * S::LANES <= len {
+            write_columns::<S, 4, true>(simd, scales, &runs, first);
+            first += 4 * S::LANES;
+        }
+        while S::REGISTERS >= 16 && first + 2 * S::LANES <= len {
+            write_columns::<S, 2, true>(simd, scales, &runs, first);
+            first += 2 * S::LANES;
+        }
+        while first < len {
+            write_columns::<S, 1, false>(simd, scales, &runs, first);
+            first += S::LANES;
+        }
+    }
+}
+
+/// Goes down the runs with `N` vectors of columns, whose constants stay in registers, and fetches the next block.
+///
+/// # Safety
+/// With `WHOLE`, the runs must have all those columns. Any residual must be as large as the result.
+#[inline(always)]
+unsafe fn write_columns<S: Simd, const N: usize, const WHOLE: bool>(
+    simd: S,
+    scales: &ScaledRows<'_>,
+    runs: &Runs<'_, i32>,
+    first: usize,
+) {
+    let Runs { count, len, row, column, at, width, sums, stride, out, .. } = *runs;
+    // Adding −0 changes nothing, not even the sign of a zero.
+    let mut constants = [(simd.splat_int(0), simd.splat(0.0), simd.splat(-0.0)); N];
+    for (vector, (sums, factors, bias)) in constants.iter_mut().enumerate() {
+        let columns = column + first + vector * S::LANES..column + len;
+        *sums = simd.load_ints_part(&scales.column_sums[columns.clone()]);
+        *factors = simd.load_part(&scales.column_scales[columns.clone()]);
+        if !scales.bias.is_empty() {
+            *bias = simd.load_part(&scales.bias[columns]);
+        }
+    }
+    let (lanes, residual) = (S::LANES.min(len - first), scales.residual);
+    let (row_scales, row_zeros) = (&scales.row_scales[row..row + count], &scales.row_zero_points[row..row + count]);
+    for run in 0..count {
+        let (scale, zero) = (simd.splat(row_scales[run]), simd.splat_int(row_zeros[run]));
+        for (vector, &(column_sums, factors, bias)) in constants.iter().enumerate() {
+            let (place, starts_a_line) = (first + vector * S::LANES, (vector * S::LANES).is_multiple_of(MAX_LANES));
+            // SAFETY: the caller's promises.
+            unsafe {
+                let from = sums.as_ptr().add(run * stride + place);
+                let sums = if WHOLE { simd.read(from) } else { simd.read_part(from, lanes) };
+                let centred = simd.sub_ints(sums, simd.mul_ints(zero, column_sums));
+                let mut result = simd.to_floats(centred) * (scale * factors) + bias;
+                if !residual.is_empty() {
+                    let from = residual.as_ptr().add(at + run * width + place);
+                    result =
+                        result + simd.float_of_bits(if WHOLE { simd.read(from) } else { simd.read_part(from, lanes) });
+                    if starts_a_line {
+                        prefetch(from.wrapping_add(len));
                     }
                 }
-            };
-        }
-        if lanes == S::LANES {
-            down!(|from| simd.read(from), |to, result| to.cast::<S::F>().write_unaligned(result));
-        } else {
-            down!(|from| simd.read_part(from, lanes), |to, result| simd.write_part(
-                to,
-                simd.bits_of(result),
-                4 * lanes
-            ));
+                let to = out.add(4 * (run * width + place));
+                if WHOLE {
+                    to.cast::<S::F>().write_unaligned(result);
+                } else {
+                    simd.write_part(to, simd.bits_of(result), 4 * lanes);
+                }
+                if starts_a_line {
+                    prefetch(to.wrapping_add(4 * len));
+                }
+            }
         }
     }
 }

@@ -11,15 +11,15 @@ use super::{Attention, AttentionShape, Visible};
 use crate::Isa;
 use crate::int::lanes::LaneKernel;
 use crate::pool::{Scratch, Tile};
-use crate::simd::{Floats, MAX_LANES, ROUNDER, Simd, map_lanes, math};
+use crate::simd::{Floats, MAX_LANES, ROUNDER, Simd, map_lanes, math, prefetch};
 use crate::transformer::reduce::{greatest, sum};
 
 pub(super) const LEAST_POSITIONS: usize = 96;
 
 const BAND: usize = 24;
 const KEY_BLOCK: usize = 256;
-/// Rows are padded to what four of the widest vectors hold.
-const RUN: usize = 4 * MAX_LANES;
+/// A band's rows, padded to whole vectors.
+const PADDED_BAND: usize = BAND.next_multiple_of(MAX_LANES);
 
 pub(super) struct Job<'a> {
     attention: &'a Attention,
@@ -39,7 +39,7 @@ struct Rows<'a> {
     width: usize,
 }
 
-/// One head's keys and values, ready for its queries. What runs along a row is padded to whole runs.
+/// One head's keys and values, ready for its queries. What runs along a row is padded to whole runs of four vectors.
 struct Head<'a> {
     keys: &'a mut [i32],
     key_starts: &'a mut [i32],
@@ -138,14 +138,13 @@ fn round_row<S: Simd>(simd: S, job: &Job<'_>, row: &[f32], lanes: &mut [i32]) ->
     }
     let step = reach.fold(|a, b| if a > b { a } else { b }) / job.most[0];
     let (factor, mut total) = (simd.splat(1.0 / step), simd.splat_int(0));
-    for (values, lanes) in row.chunks_exact(4 * S::LANES).zip(lanes.chunks_exact_mut(4 * S::LANES / job.kernel.group()))
-    {
+    for (run, values) in row.chunks_exact(4 * S::LANES).enumerate() {
         let mut codes = [total; 4];
         for (part, codes) in codes.iter_mut().enumerate() {
             *codes = simd.round_to_ints(simd.load(&values[part * S::LANES..]) * factor);
             total = simd.add_ints(total, *codes);
         }
-        job.kernel.narrow(simd, codes, 128, lanes);
+        job.kernel.narrow(simd, codes, 128, run, lanes);
     }
     (step, simd.to_floats(total).fold(|a, b| a + b))
 }
@@ -187,8 +186,8 @@ impl Head<'_> {
             self.key_scales[index] = scale * step;
             self.key_starts[index] = -job.kernel.left_offset() * total as i32;
             let panel = &mut self.keys[index / width * width * lanes.len()..][..width * lanes.len()];
-            for (line, lane) in panel.chunks_exact_mut(width).zip(&*lanes) {
-                line[index & (width - 1)] = lane ^ to_signed;
+            for (line, lane) in lanes.iter().enumerate() {
+                panel[line * width + (index & (width - 1))] = lane ^ to_signed;
             }
         }
         self.key_scales[keys.count..].fill(0.0);
@@ -232,7 +231,7 @@ impl Head<'_> {
 fn attend<S: Simd>(simd: S, job: &Job<'_>, at: [usize; 2], mut out: Tile<'_, f32>, scratch: &mut Scratch) {
     let AttentionShape { keys, depth, value_depth, .. } = job.attention.shape;
     let ([keys, depth, columns], group) =
-        ([keys, depth, value_depth].map(|len| len.next_multiple_of(RUN)), job.kernel.group());
+        ([keys, depth, value_depth].map(|len| len.next_multiple_of(4 * S::LANES)), job.kernel.group());
     let float_lens = [keys, keys, depth, depth, columns, columns, 4 * depth, BAND * columns];
     let (scores_len, sums_len) = (BAND * KEY_BLOCK, BAND * columns);
     let int_lens = [
@@ -268,12 +267,17 @@ fn attend<S: Simd>(simd: S, job: &Job<'_>, at: [usize; 2], mut out: Tile<'_, f32
         return out.rows().for_each(|row| out.row(row).fill(f32::NAN));
     }
     head.take_values(simd, job, values);
-    let row = &mut spare[..depth];
+    let (row, lanes_of_a_query) = (&mut spare[..depth], depth / group);
     row.fill(0.0);
     for top in out.rows().step_by(BAND) {
         let height = BAND.min(out.rows().end - top);
         let mut steps = [0.0; BAND];
-        for (index, lanes) in band.queries.chunks_exact_mut(depth / group).take(height).enumerate() {
+        for (index, lanes) in band.queries.chunks_exact_mut(lanes_of_a_query).take(height).enumerate() {
+            // Heads mostly follow one another, and no processor foresees such strides.
+            for rows in [queries, keys, values] {
+                fetch(rows.values.as_ptr().wrapping_add((top + index) * rows.stride + rows.width), rows.width);
+            }
+            fetch(out.row(top + index).as_ptr(), value_depth);
             let (query, means, factors) = (queries.row(top + index), &*head.query_means, &*head.query_factors);
             let own = &mut row[..queries.width];
             map_lanes!(simd: S, own, |query, means, factors| (query - means) * factors);
@@ -292,6 +296,13 @@ fn attend<S: Simd>(simd: S, job: &Job<'_>, at: [usize; 2], mut out: Tile<'_, f32
     }
 }
 
+#[inline(always)]
+fn fetch(first: *const f32, len: usize) {
+    for at in (0..len).step_by(MAX_LANES) {
+        prefetch(first.wrapping_add(at));
+    }
+}
+
 impl Band<'_> {
     /// Leaves each query's weighted sum of the values' codes in `results`, and gives the totals of the weights.
     #[inline(always)]
@@ -302,19 +313,22 @@ impl Band<'_> {
         head: &Head<'_>,
         [sequence, at, top]: [usize; 3],
         steps: &[f32],
-    ) -> [f32; RUN / 2] {
+    ) -> [f32; PADDED_BAND] {
         let (shape, kernel, height) = (job.attention.shape, job.kernel, steps.len());
         let (depth, columns, shares_len) = (self.queries.len() / BAND, self.zeros.len(), KEY_BLOCK / kernel.group());
         let ends = |row: usize| job.visible.end(shape, sequence, top + row);
-        let (mut best, mut totals) = ([f32::MIN; RUN / 2], [0.0; RUN / 2]);
+        let (mut best, mut totals) = ([f32::MIN; PADDED_BAND], [0.0; PADDED_BAND]);
         self.results.fill(0.0);
         for first in (0..(0..height).map(ends).fold(0, usize::max)).step_by(KEY_BLOCK) {
             let block = first..head.key_scales.len().min(first + KEY_BLOCK);
             let (queries, keys) = (&self.queries[..height * depth], &head.keys[first * depth..]);
-            kernel.multiply(queries, [depth; 2], keys, &head.key_starts[block.clone()], self.scores, KEY_BLOCK);
+            // The padding's scores and shares are not worth their products.
+            let real = block.len().min(shape.keys - first);
+            let starts = &head.key_starts[first..][..real.next_multiple_of(kernel.width())];
+            kernel.multiply(queries, [depth; 3], keys, starts, self.scores, KEY_BLOCK);
 
             // Each step goes through all the rows, so that they do not wait for one another.
-            let (mut peaks, mut counts) = ([f32::MIN; RUN / 2], [0.0; RUN / 2]);
+            let (mut peaks, mut counts) = ([f32::MIN; PADDED_BAND], [0.0; PADDED_BAND]);
             for (row, scores) in
                 cast_slice_mut::<i32, f32>(self.scores).chunks_exact_mut(KEY_BLOCK).take(height).enumerate()
             {
@@ -329,17 +343,16 @@ impl Band<'_> {
                     peaks[row] = greatest(simd, seen, f32::MIN);
                 }
             }
-            let rows = cast_slice::<i32, f32>(self.scores)
-                .chunks_exact(KEY_BLOCK)
-                .zip(self.shares.chunks_exact_mut(shares_len));
-            for (row, (scores, shares)) in rows.take(height).enumerate() {
-                counts[row] = share_out(simd, job, &scores[..block.len()], peaks[row], shares);
+            for row in 0..height {
+                let scores = cast_slice(&self.scores[row * KEY_BLOCK..][..block.len()]);
+                counts[row] = share_out(simd, job, scores, peaks[row], &mut self.shares[row * shares_len..]);
             }
             let (shares, values) =
                 (&self.shares[..height * shares_len], &head.values[first / kernel.group() * columns..]);
-            kernel.multiply(shares, [shares_len, block.len() / kernel.group()], values, self.zeros, self.sums, columns);
+            let depths = [shares_len, block.len() / kernel.group(), real.next_multiple_of(4) / kernel.group()];
+            kernel.multiply(shares, depths, values, self.zeros, self.sums, columns);
 
-            let (mut fadings, mut weights) = ([0.0; RUN / 2], [0.0; RUN / 2]);
+            let (mut fadings, mut weights) = ([0.0; PADDED_BAND], [0.0; PADDED_BAND]);
             for row in (0..height).step_by(S::LANES) {
                 let (before, peak) = (simd.load(&best[row..]), simd.load(&peaks[row..]));
                 let now = before.max(peak);
@@ -349,11 +362,13 @@ impl Band<'_> {
                 fading.store(&mut fadings[row..]);
                 weight.store(&mut weights[row..]);
             }
-            let rows = self.results.chunks_exact_mut(columns).zip(self.sums.chunks_exact(columns));
-            for (row, (results, sums)) in rows.take(height).enumerate() {
+            for row in 0..height {
+                let (results, sums) =
+                    (&mut self.results[row * columns..][..columns], &self.sums[row * columns..][..columns]);
                 let (fading, weight) = (simd.splat(fadings[row]), simd.splat(weights[row]));
-                for (results, sums) in results.chunks_exact_mut(S::LANES).zip(sums.chunks_exact(S::LANES)) {
-                    simd.to_floats(simd.load_ints(sums)).mul_add(weight, simd.load(results) * fading).store(results);
+                for (vector, results) in results.chunks_exact_mut(S::LANES).enumerate() {
+                    let sums = simd.to_floats(simd.load_ints(&sums[vector * S::LANES..]));
+                    sums.mul_add(weight, simd.load(results) * fading).store(results);
                 }
             }
         }
@@ -365,8 +380,9 @@ impl Band<'_> {
 #[inline(always)]
 fn scale<S: Simd>(simd: S, scores: &mut [f32], step: f32, scales: &[f32], offsets: &[f32]) -> f32 {
     let (step, mut best) = (simd.splat(step), [simd.splat(f32::MIN); 4]);
-    let keys = scales.chunks_exact(4 * S::LANES).zip(offsets.chunks_exact(4 * S::LANES));
-    for (scores, (scales, offsets)) in scores.chunks_exact_mut(4 * S::LANES).zip(keys) {
+    for (run, scores) in scores.chunks_exact_mut(4 * S::LANES).enumerate() {
+        let keys = run * 4 * S::LANES..(run + 1) * 4 * S::LANES;
+        let (scales, offsets) = (&scales[keys.clone()], &offsets[keys]);
         for (part, best) in best.iter_mut().enumerate() {
             let at = part * S::LANES;
             let product = simd.to_floats(simd.load_ints(&scores[at..])) * simd.load(&scales[at..]);
@@ -391,9 +407,7 @@ fn share_out<S: Simd>(simd: S, job: &Job<'_>, scores: &[f32], peak: f32, shares:
         simd.splat(d * job.most[2]),
     ];
     let (peak, mut total) = (simd.splat(peak), simd.splat_int(0));
-    for (scores, shares) in
-        scores.chunks_exact(4 * S::LANES).zip(shares.chunks_exact_mut(4 * S::LANES / job.kernel.group()))
-    {
+    for (run, scores) in scores.chunks_exact(4 * S::LANES).enumerate() {
         let mut codes = [total; 4];
         for (part, codes) in codes.iter_mut().enumerate() {
             let x = (simd.load(&scores[part * S::LANES..]) - peak).max(simd.splat(-12.0));
@@ -404,7 +418,7 @@ fn share_out<S: Simd>(simd: S, job: &Job<'_>, scores: &[f32], peak: f32, shares:
             *codes = simd.round_to_ints(simd.float_of_bits(share));
             total = simd.add_ints(total, *codes);
         }
-        job.kernel.narrow(simd, codes, 0, shares);
+        job.kernel.narrow(simd, codes, 0, run, shares);
     }
     simd.to_floats(total).fold(|a, b| a + b)
 }
