@@ -13,6 +13,11 @@ fn byte_grid(rng: &mut Rng) -> ElemType {
     Grid::per_tensor(storage, 1.0 / 128.0, rng.i32(storage.min()..=storage.max())).unwrap().into()
 }
 
+fn word_grid(rng: &mut Rng) -> ElemType {
+    let storage = Storage::new(16, rng.bool(), false).unwrap();
+    Grid::per_tensor(storage, 1.0 / 32768.0, rng.i32(storage.min()..=storage.max())).unwrap().into()
+}
+
 /// Symmetric or not, per tensor or along `axis`. The scales keep sums near 1.
 fn weights(rng: &mut Rng, shape: &[usize], axis: usize) -> Tensor {
     let (bits, symmetric, per_channel) = (rng.choice([8, 8, 8, 7, 4, 12]).unwrap(), rng.bool(), rng.bool());
@@ -116,7 +121,8 @@ fn products_of_two_activations() {
         let (depth, columns, op) = (rng.usize(1..20), rng.usize(1..100), MatMul::new(rng.bool()));
         let b = [batch, &if op.transpose_b { [columns, depth] } else { [depth, columns] }].concat();
         let mut graph = Graph::new();
-        let operands = [[leading, &[depth]].concat(), b].map(|shape| input(&mut graph, &byte_grid(&mut rng), &shape));
+        let mut elem = || if rng.u8(..4) == 0 { word_grid(&mut rng) } else { byte_grid(&mut rng) };
+        let operands = [[leading, &[depth]].concat(), b].map(|shape| input(&mut graph, &elem(), &shape));
         check_layer(&mut rng, graph, op, operands, columns);
     }
 }

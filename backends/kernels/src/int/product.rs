@@ -1,6 +1,10 @@
 //! Products of matrices that both change from run to run, so that packing has to be cheap.
 #![allow(unsafe_code)]
 
+mod wide;
+
+use wide::work_wide;
+
 use super::split::{part, pieces};
 use super::store::{Block, Sink, Store};
 use super::words::{Centre, Lines, WordMatrix};
@@ -13,21 +17,22 @@ use crate::simd::{Simd, dispatch};
 /// The rows and columns that are stored together.
 const BLOCK: usize = 64;
 
-/// For each pair of matrices of bytes, `bias + (a − zero)·(b − zero)`, exactly.
+/// For each pair of matrices of codes, `bias + (a − zero)·(b − zero)`, exactly.
 pub struct Product {
     isa: Isa,
     matrix: WordMatrix,
     /// Rows, depth and columns.
     size: [usize; 3],
     operands: [(Matrices, Codes); 2],
-    /// Padded to whole vectors.
-    bias: Vec<i32>,
+    bias: Vec<i64>,
+    /// The bias, padded to whole vectors, if both operands are bytes and every sum fits an `i32`.
+    starts: Option<Vec<i32>>,
 }
 
 impl Product {
     /// `bias` has one value for each column, or none. The first operand cannot be transposed.
     ///
-    /// Gives `None` unless both operands are bytes and every sum fits an `i32`.
+    /// Gives `None` for floats, and for a depth of millions.
     pub fn new(isa: Isa, size: [usize; 3], operands: [(Matrices, Codes); 2], bias: &[i64]) -> Option<Self> {
         let [_, depth, columns] = size;
         let [(a, _), (b, _)] = &operands;
@@ -35,18 +40,19 @@ impl Product {
         let greatest = (depth as u64).saturating_mul(255 * 255);
         let greatest = greatest.saturating_add(bias.iter().map(|bias| bias.unsigned_abs()).max().unwrap_or(0));
         let bytes = operands.iter().all(|(_, codes)| codes.storage.size() == 1);
-        if !bytes || size.contains(&0) || greatest > i32::MAX as u64 {
+        if operands.iter().any(|(_, codes)| codes.storage.size() > 2) || size.contains(&0) || depth > wide::MOST_DEPTH {
             return None;
         }
         let matrix = WordMatrix::new(isa, [depth, columns]);
-        let mut bias: Vec<_> = bias.iter().map(|&bias| bias as i32).collect();
+        let mut bias = bias.to_vec();
         bias.resize(matrix.padded_columns(), 0);
-        Some(Self { isa, matrix, size, operands, bias })
+        let starts = (bytes && greatest <= i32::MAX as u64).then(|| bias.iter().map(|&bias| bias as i32).collect());
+        Some(Self { isa, matrix, size, operands, bias, starts })
     }
 
     /// The inner loop that was chosen, for profiles.
     pub fn name(&self) -> String {
-        format!("{}, packed each run", self.matrix.kernel().name)
+        format!("{}, packed each run", if self.starts.is_some() { self.matrix.kernel().name } else { "wide" })
     }
 
     /// Multiplies into `out`. `residual` is what [`Requantizer::then_add`] adds, and is otherwise empty.
@@ -63,8 +69,14 @@ impl Product {
         let nanos = (count * rows) as f32 * self.matrix.kernel().row_nanos(depth, columns);
         let tasks = pool.tasks_for(nanos as usize).min(pool.threads()).min(count * rows);
         pool.run(tasks, &|task, scratch| {
+            let rows = part(count * rows, 1, tasks, task);
             // SAFETY: no two tasks share a row.
-            unsafe { dispatch!(self.isa, work(self, operands, part(count * rows, 1, tasks, task), &sink, scratch)) }
+            unsafe {
+                match &self.starts {
+                    Some(starts) => dispatch!(self.isa, work(self, starts, operands, rows, &sink, scratch)),
+                    None => dispatch!(narrow self.isa, work_wide(self, operands, rows, &sink, scratch)),
+                }
+            }
         });
     }
 }
@@ -81,6 +93,7 @@ impl std::fmt::Debug for Product {
 unsafe fn work<S: Simd>(
     simd: S,
     product: &Product,
+    starts: &[i32],
     [a, b]: [&[u8]; 2],
     all_rows: std::ops::Range<usize>,
     sink: &Sink<'_>,
@@ -110,8 +123,8 @@ unsafe fn work<S: Simd>(
                 Centre::new(*a_codes).write(simd, codes, row);
             }
             for first in (0..columns).step_by(BLOCK) {
-                let (columns, stride) = (first..columns.min(first + BLOCK), BLOCK.min(product.bias.len() - first));
-                matrix.multiply(x, panels, columns.clone(), &product.bias, sums, stride);
+                let (columns, stride) = (first..columns.min(first + BLOCK), BLOCK.min(starts.len() - first));
+                matrix.multiply(x, panels, columns.clone(), starts, sums, stride);
                 // SAFETY: the caller owns these rows.
                 unsafe { sink.write(Block { rows: block.clone(), columns, stride }, sums) };
             }
