@@ -56,6 +56,7 @@ impl Backend for Cpu {
     fn rules(&self) -> Rules {
         let mut rules = Rules::default();
         rules.preferred_limits = vec![GroupLimit::FOURS];
+        rules.limits_for_speed = vec![GroupLimit::SIXTEENS];
         rules.fuses_residuals = true;
         rules.winograd_pixels = Some(64);
         rules

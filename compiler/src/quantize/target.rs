@@ -31,6 +31,7 @@ pub(super) fn rules(compiler: &Compiler, options: &QuantizeOptions, stored: Roun
     rules.power_of_two_scales |= rules.rounding == Rounding::Shift;
     if options.full_range_weights {
         rules.preferred_limits.clear();
+        rules.limits_for_speed.clear();
         rules.required_limit = None;
     }
     Ok(rules)

@@ -22,6 +22,8 @@ impl GroupLimit {
     pub const PAIRS: Self = Self::new(1, 1, 128);
     /// What adding the pairs of two registers needs: weights 0, 1, 4 and 5 are a group, and 2, 3, 6 and 7 another.
     pub const FOURS: Self = Self::new(2, 2, 128);
+    /// What adding the pairs of eight registers needs.
+    pub const SIXTEENS: Self = Self::new(8, 2, 128);
 
     /// A limit on groups of `pairs` pairs, where `interleaved` groups take their pairs in turn.
     ///
@@ -76,6 +78,8 @@ pub struct Rules {
     pub integer_only: bool,
     /// Limits that make the target faster, best first. qcc meets one in the layers where that loses little.
     pub preferred_limits: Vec<GroupLimit>,
+    /// Limits that make it faster still, and cost more. They come first where the user prefers speed.
+    pub limits_for_speed: Vec<GroupLimit>,
     /// A 3×3 convolution of stride 1 with at least this many result pixels gains nothing from those limits.
     pub winograd_pixels: Option<usize>,
     /// A limit without which the target gives wrong sums. qcc meets it in all the weights that it rounds.
@@ -101,6 +105,7 @@ impl Default for Rules {
             float_operators: Vec::new(),
             integer_only: false,
             preferred_limits: Vec::new(),
+            limits_for_speed: Vec::new(),
             winograd_pixels: None,
             required_limit: None,
         }

@@ -211,7 +211,10 @@ fn text_calibrates_and_gives_a_perplexity() {
     let tokens: Vec<i64> = (0..50).map(|at| 2 + at * at % 9).collect();
     let words: Vec<_> = tokens.iter().map(|&token| WORDS[token as usize]).collect();
     scratch.write("text.txt", format!("\u{feff}{}\r\n\r\n{}\r\n", words[..7].join(" "), words[7..].join(" ")));
-    scratch.qcc("quantize model.qcm --calib text.txt --tokenizer tokenizer.json --weight-bits 8 -o small.qcm");
+    let said =
+        scratch.qcc("quantize model.qcm --calib text.txt --tokenizer tokenizer.json --weight-bits 8 -o small.qcm");
+    let judged = |port: &&qcc::Port| said.contains(&format!("`{}` ", port.name));
+    assert_eq!(model.outputs().iter().filter(judged).count(), 1, "the caches are not judged: {said}");
     let json =
         scratch.json("eval small.qcm --against model.qcm --data text.txt --tokenizer tokenizer.json --seconds 0");
 

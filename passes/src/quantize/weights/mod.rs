@@ -18,6 +18,8 @@ use crate::{Context, Fact, LayerForm, Pass, PassError};
 
 /// A preferred limit is met where it adds at most this share of the noise that the layer's input already brings.
 const CHEAP_SHARE: f64 = 0.5;
+/// The same, where the user prefers speed.
+const SHARE_FOR_SPEED: f64 = 4.0;
 /// It is also met where it raises the weights' own noise by at most this factor.
 const CHEAP_GROWTH: f64 = 1.3;
 
@@ -67,15 +69,14 @@ impl<'a> RoundWeights<'a> {
         let data = flow::upstream_grid(graph, layer.data).filter(|data| is_integer && data.storage().bits() <= 8);
         let input_noise = data.map_or(0.0, |data| f64::from(data.scale()).powi(2) / 12.0 * problem.energy());
         let preferred =
-            self.config.rules.preferred_limits.iter().filter(|_| self.searches && data.is_some() && required.is_none());
+            self.config.preferred_limits().filter(|_| self.searches && data.is_some() && required.is_none());
         let name = graph[layer.readers[0]].name();
-        for &limit in
-            preferred.filter(|&&limit| problem.can_break(limit) && layer.gains_from(graph, limit, &self.config.rules))
+        let share = if self.config.prefers_speed { SHARE_FOR_SPEED } else { CHEAP_SHARE };
+        for limit in preferred.filter(|&limit| problem.can_break(limit) && layer.gains_from(graph, limit, self.config))
         {
             let (rounded, growth) = (problem.round(Some(limit)), problem.estimated_growth(limit));
             let GroupLimit { size, .. } = limit;
-            let is_cheap =
-                problem.moments.is_some() && rounded.noise * (1.0 - 1.0 / growth) <= CHEAP_SHARE * input_noise;
+            let is_cheap = problem.moments.is_some() && rounded.noise * (1.0 - 1.0 / growth) <= share * input_noise;
             if is_cheap || growth <= CHEAP_GROWTH {
                 context.applied(name, format!("its weights meet the target's limit on groups of {size}"));
                 return rounded;
