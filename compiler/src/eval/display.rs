@@ -79,7 +79,7 @@ impl Evaluation {
             row("perplexity", other, own, Some(note));
             row("divergence", None, predictions.divergence.map(significant), Some("of the next token, in nats".into()));
         }
-        let lowest = (self.outputs.len() > 1).then(|| "the lowest of the outputs".into());
+        let lowest = (self.judged_outputs().count() > 1).then(|| "the lowest of the outputs".into());
         row("SQNR", None, self.noisiest_output().map(|(_, db)| decibels(db)), lowest);
         if let Some((output, db)) = self.least_close_output() {
             row("closeness", None, Some(decibels(db)), Some(output.place_of_worst_part()));
@@ -111,7 +111,8 @@ impl Evaluation {
 
     /// Tables by output, class and group, of at most `limit` classes or groups.
     pub(crate) fn breakdowns(&self, limit: usize) -> Vec<Table> {
-        let outputs = if self.outputs.len() > 1 { &self.outputs[..] } else { &[] };
+        let outputs: Vec<_> = self.judged_outputs().cloned().collect();
+        let outputs = if outputs.len() > 1 { &outputs[..] } else { &[] };
         let parts = [("output", outputs, usize::MAX), ("class", &self.classes, limit), ("group", &self.groups, limit)];
         let parts = parts.into_iter().filter(|(_, rows, _)| !rows.is_empty());
         parts.map(|(title, rows, limit)| breakdown(title, rows, limit)).collect()

@@ -101,6 +101,8 @@ pub struct Quality {
     pub matched: Option<f64>,
     /// Whether it is a signal of a length that the model computes, so that the figures are of its spectrum and length.
     pub by_spectrum: bool,
+    /// Whether it is a key-value cache. Its noise shows in the other outputs, so no summary or threshold counts it.
+    pub is_cache: bool,
 }
 
 /// One model against the labels.
@@ -153,6 +155,7 @@ impl Quality {
             other_sizes: 0,
             matched: None,
             by_spectrum: false,
+            is_cache: false,
             equal: (compared && tally.holds_indices && tally.difference.values > 0)
                 .then(|| percent(tally.difference.equal, tally.difference.values)),
         }
@@ -171,9 +174,13 @@ impl Evaluation {
         self.outputs.iter().find(|output| Some(&output.name) == self.main_output.as_ref())
     }
 
+    pub(crate) fn judged_outputs(&self) -> impl Iterator<Item = &Quality> {
+        self.outputs.iter().filter(|output| !output.is_cache)
+    }
+
     /// The output with the lowest [closeness](Quality::closeness_db).
     pub fn least_close_output(&self) -> Option<(&Quality, f64)> {
-        let measured = self.outputs.iter().filter_map(|output| Some((output, output.closeness_db?)));
+        let measured = self.judged_outputs().filter_map(|output| Some((output, output.closeness_db?)));
         measured.min_by(|a, b| a.1.total_cmp(&b.1))
     }
 
@@ -185,7 +192,7 @@ impl Evaluation {
 
     /// The output with the lowest SQNR.
     pub fn noisiest_output(&self) -> Option<(&Quality, f64)> {
-        let measured = self.outputs.iter().filter_map(|output| Some((output, output.sqnr_db?)));
+        let measured = self.judged_outputs().filter_map(|output| Some((output, output.sqnr_db?)));
         measured.min_by(|a, b| a.1.total_cmp(&b.1))
     }
 
@@ -219,7 +226,7 @@ impl Evaluation {
         }
         if let Some(limit) = min_sqnr {
             let lacks_entries = |output: &&Quality| output.matched.is_some_and(|matched| matched < LEAST_MATCHED);
-            for output in self.outputs.iter().filter(|output| output.sqnr_db.is_none() || lacks_entries(output)) {
+            for output in self.judged_outputs().filter(|output| output.sqnr_db.is_none() || lacks_entries(output)) {
                 let name = quoted(&output.name);
                 missed.push(format!("too little of output {name} matches the other model's for `--min-sqnr {limit}`"));
             }

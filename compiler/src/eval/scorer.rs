@@ -20,6 +20,8 @@ const NOTABLE_DB: f64 = 1.0;
 struct Output {
     name: String,
     may_hold_probabilities: bool,
+    #[serde(default)]
+    is_cache: bool,
 }
 
 /// Scores samples, on any thread. [`Scores`] adds them up.
@@ -89,14 +91,20 @@ pub(crate) struct OutputScore {
 
 impl Scorer {
     pub fn new(graph: &Graph, label_offset: i64) -> Self {
+        let caches = crate::model::state::cache_outputs(graph);
         // What an output holds may be decided inside a branch.
         let flat = graph.flattened();
         let graph = flat.as_deref().unwrap_or(graph);
-        let output = |output: &qcc_ir::Output| Output {
+        let output = |(position, output): (usize, &qcc_ir::Output)| Output {
             name: output.name.clone(),
             may_hold_probabilities: may_hold_probabilities(graph, output.value),
+            is_cache: caches.contains(&position),
         };
-        Self { outputs: graph.outputs().iter().map(output).collect(), label_offset, freedoms: varying::freedoms(graph) }
+        Self {
+            outputs: graph.outputs().iter().enumerate().map(output).collect(),
+            label_offset,
+            freedoms: varying::freedoms(graph),
+        }
     }
 
     pub fn empty_scores(&self) -> Scores {
@@ -331,6 +339,7 @@ impl OutputScore {
         let was_ever_compared = compared && (self.other_sizes == 0 || tally.rows > 0) && !has_no_pairs;
         let mut quality = Quality::new(self.about.name.clone(), &tally, was_ever_compared);
         quality.other_sizes = self.other_sizes;
+        quality.is_cache = self.about.is_cache;
         quality.by_spectrum = self.by_spectrum;
         if let Some(Entries { all, paired }) = self.entries.filter(|entries| entries.all > 0) {
             quality.matched = Some(100.0 * paired as f64 / all as f64);

@@ -129,6 +129,13 @@ pub(crate) fn state_pairs(graph: &Graph) -> Vec<StatePair> {
     pairs
 }
 
+/// The positions of the outputs that are caches, unless the model has no others.
+#[cfg(feature = "quantize")]
+pub(crate) fn cache_outputs(graph: &Graph) -> Vec<usize> {
+    let caches: Vec<_> = state_pairs(graph).into_iter().filter_map(|pair| pair.cache.and(Some(pair.output))).collect();
+    if caches.len() < graph.outputs().len() { caches } else { Vec::new() }
+}
+
 /// Whether anything else uses `output`, `joined` or a value on the way between them.
 fn is_read(graph: &Graph, output: Value, joined: Value) -> bool {
     let earlier = |&value: &Value| graph[value.node()].operand(0).filter(|_| value != joined);

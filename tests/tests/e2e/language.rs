@@ -218,6 +218,9 @@ fn text_calibrates_and_gives_a_perplexity() {
     let json =
         scratch.json("eval small.qcm --against model.qcm --data text.txt --tokenizer tokenizer.json --seconds 0");
 
+    let is_cache = |output: &&serde_json::Value| output["is_cache"] == true;
+    assert_eq!(json["outputs"].as_array().unwrap().iter().filter(is_cache).count(), model.outputs().len() - 1);
+
     let mut surprise = 0.0;
     for passage in tokens.chunks(20) {
         for (scores, &next) in whole(&model, 1, passage)[1].to_f64().chunks(WORDS.len()).zip(&passage[1..]) {

@@ -7,7 +7,7 @@ use super::Check;
 use super::finds::rare_finds;
 use super::kept::Kept;
 use crate::eval::{Scorer, Scores, labels_are_not_classes, max_drop_needs_labels};
-use crate::model::state::state_pairs;
+use crate::model::state::cache_outputs;
 use crate::quantize::job::Job;
 use crate::quantize::sampler::Calibration;
 
@@ -82,7 +82,8 @@ impl<'a> Judge<'a> {
     }
 
     pub fn new(samples: Calibration<'a>, reference: &Graph, label_offset: i64) -> Result<Self> {
-        let (judged, mut exact) = (judged_outputs(reference), Kept::default());
+        let (caches, mut exact) = (cache_outputs(reference), Kept::default());
+        let judged: Vec<_> = (0..reference.outputs().len()).filter(|output| !caches.contains(output)).collect();
         let keep = |_, outputs: &[Tensor]| picked(outputs, &judged);
         samples.map("running the float model", reference, samples.len(), keep, |outputs| exact.push(outputs))?;
         let mut shown = reference.clone();
@@ -153,13 +154,6 @@ impl<'a> Judge<'a> {
         samples.map("measuring", graph, self.samples.len(), score, |scored| scores.add(scored?))?;
         Ok(Check::new(&scores, self.samples.len(), self.are_unseen))
     }
-}
-
-/// All but the caches, unless there is nothing else.
-fn judged_outputs(graph: &Graph) -> Vec<usize> {
-    let caches: Vec<_> = state_pairs(graph).into_iter().filter_map(|pair| pair.cache.and(Some(pair.output))).collect();
-    let count = graph.outputs().len();
-    (0..count).filter(|output| caches.len() == count || !caches.contains(output)).collect()
 }
 
 fn picked<T: Clone>(all: &[T], positions: &[usize]) -> Vec<T> {
