@@ -47,7 +47,7 @@ pub enum SizeClass {
     FewRows,
     /// Enough pixels to keep the multipliers busy.
     ManyRows,
-    /// A 3×3 window on enough pixels to pay for Winograd's transforms and larger weights.
+    /// A window of 3×3 or more on enough pixels to pay for Winograd's transforms and larger weights.
     Tiled,
 }
 
@@ -97,7 +97,7 @@ impl Conv {
         } else if filter.groups > 1 && filter.groups == filter.inputs {
             Some(Method::Depthwise(Depthwise::new(isa, filter, codes, window)))
         } else if class == SizeClass::Tiled {
-            Winograd::new(isa, filter, codes).map(Method::Winograd)
+            Winograd::new(isa, filter, codes, window).map(Method::Winograd)
         } else {
             None
         };

@@ -160,7 +160,7 @@ impl QuantizeOptions {
         Self { full_range_weights, ..self }
     }
 
-    /// Whether spare accuracy is spent on speed.
+    /// Whether spare accuracy is spent on speed. It has no effect with [full-range weights](Self::full_range_weights).
     #[must_use]
     pub fn prefer(self, preference: Preference) -> Self {
         Self { preference, ..self }

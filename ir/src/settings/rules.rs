@@ -80,7 +80,7 @@ pub struct Rules {
     pub preferred_limits: Vec<GroupLimit>,
     /// Limits that make it faster still, and cost more. They come first where the user prefers speed.
     pub limits_for_speed: Vec<GroupLimit>,
-    /// A 3×3 convolution of stride 1 with at least this many result pixels gains nothing from those limits.
+    /// From this many result pixels on, a convolution that is 3×3 of stride 1, or 5×5 and more, gains nothing from those limits.
     pub winograd_pixels: Option<usize>,
     /// A limit without which the target gives wrong sums. qcc meets it in all the weights that it rounds.
     pub required_limit: Option<GroupLimit>,

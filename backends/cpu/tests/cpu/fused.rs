@@ -95,6 +95,15 @@ fn a_first_layer_and_two_depthwise_ones_run_in_one_chain() {
 }
 
 #[test]
+fn one_long_line_is_left_to_layers_that_threads_can_share() {
+    let graph = parse(
+        "%x = input : f32[1,16384,2]\n%wa = const : f32[8,1,2] = seeded(1)\n%wb = const : f32[2,1,8] = seeded(2)
+         %a = conv(%x, %wa)\n%y = conv(%a, %wb)",
+    );
+    assert_eq!(check(&graph), ["f32 conv"; 2]);
+}
+
+#[test]
 fn a_product_with_one_hot_rows_is_a_lookup() {
     let float = "%w = const : f32[4,9] = seeded(1)\n%y = matmul(%hot, %w)";
     let integer = "%q = quantize(%hot) : q<u8, 0.004, 0>[2,4,4]\n%w = const : q<i8, 0.01, 0>[4,9] = seeded(1)

@@ -14,6 +14,9 @@ const BAND_FLOATS: usize = 32 * 1024;
 /// An image with fewer floats than this stays in that cache anyway.
 const LEAST_FLOATS: usize = 128 * 1024;
 
+/// Bands, and the shares of threads, are whole lines.
+const LEAST_LINES: usize = 16;
+
 /// With more inputs, a whole window's products take so long that memory keeps up.
 const FEW_INPUTS: usize = 4;
 
@@ -49,7 +52,8 @@ impl Chain {
 
     /// Whether the result of `layer` is so large that it should only ever exist in bands.
     pub fn pays_after(layer: &ConvShape) -> bool {
-        layer.window.output[0] * line_len(layer) >= LEAST_FLOATS
+        let lines = layer.window.output[0];
+        lines >= LEAST_LINES && lines * line_len(layer) >= LEAST_FLOATS
     }
 
     /// A chain of layers that it [takes](Self::takes).

@@ -1,14 +1,19 @@
 //! Exact Winograd convolution for 3×3 windows of stride 1: 36 products for 4×4 pixels, where there were 144.
+//!
+//! [`stacking`] brings larger windows to that form.
 #![allow(unsafe_code)]
 
+mod stacking;
 mod transform;
 
 use std::ops::Range;
 
 use bytemuck::cast_slice;
+use stacking::Stacking;
 use transform::{GREATEST_INPUT, POINTS, RESULT_LIMIT};
 
 use super::dot::Kernel;
+use super::limit::Limit;
 use super::panels::{Panels, Rows};
 use super::split::{Split, pieces};
 use super::store::{Block, Sink};
@@ -31,6 +36,12 @@ pub(super) struct Winograd {
     panels: Panels,
     /// What each output channel's sum starts from, padded to whole vectors.
     starts: Vec<i32>,
+    /// For any other window. `inputs` then counts the stacked channels.
+    stacking: Option<Stacking>,
+}
+
+fn is_plain(window: &Window) -> bool {
+    [window.kernel, window.stride] == [[3, 3], [1, 1]]
 }
 
 /// The fastest kernel for words, and the nanoseconds that it and the transforms take for a tile.
@@ -50,25 +61,38 @@ fn tiles(window: &Window) -> [usize; 2] {
 impl Winograd {
     /// Whether this method suits the window, and should beat the direct one.
     pub fn pays(isa: Isa, window: &Window, inputs: usize, outputs: usize) -> bool {
-        if [window.kernel, window.stride, window.dilation] != [[3, 3], [1, 1], [1, 1]] {
+        if window.dilation != [1, 1] || !(is_plain(window) || window.kernel.iter().all(|&side| side > 3)) {
             return false;
         }
-        let [down, across] = tiles(window);
-        let arithmetic = (window.batch * down * across) as f32 * choose(isa, inputs, outputs).1;
-        // The weights are eight times as large, and large ones come from memory.
-        let bytes = (2 * POINTS * inputs * outputs) as f32;
+        let ([down, across], stacked) = (tiles(window), inputs * Stacking::pixels(window));
+        let arithmetic = (window.batch * down * across) as f32 * choose(isa, stacked, outputs).1;
+        // The weights are eight times as large or more, and large ones come from memory.
+        let bytes = (2 * POINTS * stacked * outputs) as f32;
         let reading = bytes / if bytes < 1e6 { 40.0 } else { 9.0 };
-        let unconditional = Kernel::all(isa).iter().filter(|kernel| kernel.limit.is_none());
-        let direct = unconditional.map(|kernel| kernel.row_nanos(9 * inputs, outputs)).fold(f32::INFINITY, f32::min);
+        // Only a plain window's weights are sure not to have been rounded for a faster loop.
+        let is_rival =
+            |kernel: &&Kernel| kernel.limit.is_none() || (!is_plain(window) && kernel.limit == Some(Limit::Fours));
+        let rivals = Kernel::all(isa).iter().filter(is_rival);
+        let direct =
+            rivals.map(|kernel| kernel.row_nanos(window.taps() * inputs, outputs)).fold(f32::INFINITY, f32::min);
         arithmetic.max(reading) < window.output_pixels() as f32 * direct
     }
 
     /// `None` unless the method is exact for these operands. Every result must fit an `i32`.
-    pub fn new(isa: Isa, filter: &Filter<'_>, codes: Codes) -> Option<Self> {
-        let Filter { inputs, outputs, .. } = *filter;
+    pub fn new(isa: Isa, filter: &Filter<'_>, codes: Codes, window: &Window) -> Option<Self> {
         if codes.storage.size() != 1 || 128 * filter.greatest_norm() >= RESULT_LIMIT {
             return None;
         }
+        if is_plain(window) {
+            return Self::plain(isa, filter, codes);
+        }
+        let (weights, inputs) = (&Stacking::weights(filter, window), filter.inputs * Stacking::pixels(window));
+        let plain = Self::plain(isa, &Filter { weights, inputs, ..*filter }, codes)?;
+        Some(Self { stacking: Some(Stacking::new(isa, filter, codes, window)), ..plain })
+    }
+
+    fn plain(isa: Isa, filter: &Filter<'_>, codes: Codes) -> Option<Self> {
+        let Filter { inputs, outputs, .. } = *filter;
         let kernel = choose(isa, inputs, outputs).0;
         let padded = outputs.next_multiple_of(kernel.lanes);
         let mut panels = Panels::new(kernel, inputs, POINTS, padded);
@@ -90,11 +114,11 @@ impl Winograd {
         let mut starts: Vec<_> =
             (0..outputs).map(|output| filter.start(output, codes.read_as(true).1) as i32).collect();
         starts.resize(padded, 0);
-        Some(Self { isa, codes, inputs, outputs, panels, starts })
+        Some(Self { isa, codes, inputs, outputs, panels, starts, stacking: None })
     }
 
     pub fn name(&self) -> String {
-        format!("winograd, {}", self.panels.kernel().name)
+        format!("winograd, {}{}", self.panels.kernel().name, if self.stacking.is_some() { ", stacked" } else { "" })
     }
 
     pub fn run(&self, window: &Window, x: &[u8], sink: Sink<'_>, pool: &mut Pool) {
@@ -176,7 +200,11 @@ impl Task<'_> {
         let (room, row) = (most.next_multiple_of(4), inputs.next_multiple_of(2 * input_isa.lanes()));
         let widest = BLOCK_COLUMNS.min(starts.len());
         let (input_stride, product_stride) = (room * row + 32, most * widest + 16);
-        let (patch_len, sums_len) = (POINTS * inputs + 2 * MAX_LANES, 16 * STORED_TILES * widest);
+        let (sums_len, stacking) = (16 * STORED_TILES * widest, self.winograd.stacking.as_ref());
+        // One patch at a border or, with stacking, the lines under a piece's tiles.
+        let (stacked, most_lines) =
+            (Stacking::window(self.window), 6 * (most.div_ceil(self::tiles(self.window)[1]) + 1));
+        let patch_len = stacking.map_or(POINTS * inputs, |own| own.buffer_len(&stacked, most_lines)) + 2 * MAX_LANES;
         let mut carver = scratch.carve(
             Scratch::bytes_for::<i16>(POINTS * input_stride)
                 + [POINTS * product_stride, POINTS * room, sums_len]
@@ -189,8 +217,16 @@ impl Task<'_> {
         let (products, terms) = (carver.take(POINTS * product_stride), carver.take::<i32>(POINTS * room));
         let (sums, patch) = (carver.take(sums_len), carver.take(patch_len));
 
+        let mut held = 0..0;
         for tiles in pieces(tiles, kernel.rows, most) {
-            dispatch!(input_isa, transform_inputs(self, tiles.clone(), &mut points, &mut *patch));
+            if let Some(stacking) = stacking {
+                let lines = self.stacked_line(tiles.start)..self.stacked_line(tiles.end - 1) + 6;
+                if lines.end > held.end {
+                    stacking.fill(&stacked, self.x, lines.clone(), patch);
+                    held = lines;
+                }
+            }
+            dispatch!(input_isa, transform_inputs(self, tiles.clone(), &mut points, &mut *patch, held.start));
             let mut matrices = points.values.chunks_exact(input_stride).zip(terms.chunks_exact_mut(room));
             let rows: [Rows<'_>; POINTS] = std::array::from_fn(|_| {
                 let (words, terms) = matrices.next().expect("one for each point");
@@ -211,6 +247,13 @@ impl Task<'_> {
         }
     }
 
+    /// The first line under a tile, counted through all the stacked images.
+    #[inline(always)]
+    fn stacked_line(&self, tile: usize) -> usize {
+        let [image, top, _] = self.place(tile);
+        image * (4 * tiles(self.window)[0] + 2) + top
+    }
+
     /// The image of a tile, and the output pixel at its top left.
     #[inline(always)]
     fn place(&self, tile: usize) -> [usize; 3] {
@@ -226,8 +269,11 @@ fn transform_inputs<S: Simd>(
     tiles: Range<usize>,
     points: &mut Points<'_, i16>,
     patch: &mut [u8],
+    first_stacked_line: usize,
 ) {
     let (Window { input: [height, width], pad, .. }, Winograd { inputs, codes, .. }) = (*task.window, task.winograd);
+    let stacked = Stacking::window(task.window);
+    let stacked_pixel = task.winograd.stacking.as_ref().map(|stacking| stacking.pixel_bytes(&stacked));
     for (row, tile) in tiles.enumerate() {
         let [image, top, left] = task.place(tile);
         let inside = |start: usize, pad: usize, len: usize| {
@@ -235,8 +281,10 @@ fn transform_inputs<S: Simd>(
         };
         let (lines, pixels) = (inside(top, pad[0], height), inside(left, pad[1], width));
         let at = |line: usize| ((image * height + top + line - pad[0]) * width + left + pixels.start - pad[1]) * inputs;
-        let whole = lines.len() == 6 && pixels.len() == 6 && at(5) + 6 * inputs + 2 * S::LANES <= task.x.len();
-        let (source, line) = if whole {
+        let (source, line) = if let Some(pixel) = stacked_pixel {
+            let line = stacked.output[1] * pixel;
+            (&patch[(task.stacked_line(tile) - first_stacked_line) * line + left * pixel..], line)
+        } else if lines.len() == 6 && pixels.len() == 6 && at(5) + 6 * inputs + 2 * S::LANES <= task.x.len() {
             (&task.x[at(0)..], width * inputs)
         } else {
             patch.fill(codes.zero as u8);
@@ -247,9 +295,10 @@ fn transform_inputs<S: Simd>(
             (&*patch, 6 * inputs)
         };
         let out = &mut points.values[row * points.row..];
-        match codes.is_signed() {
-            true => transform::input::<S, true>(s, source, line, *inputs, out, points.stride),
-            false => transform::input::<S, false>(s, source, line, *inputs, out, points.stride),
+        let steps = [line, stacked_pixel.unwrap_or(*inputs)];
+        match codes.is_signed() && stacked_pixel.is_none() {
+            true => transform::input::<S, true>(s, source, steps, *inputs, out, points.stride),
+            false => transform::input::<S, false>(s, source, steps, *inputs, out, points.stride),
         }
     }
 }

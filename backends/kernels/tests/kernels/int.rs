@@ -277,6 +277,19 @@ fn convolutions_are_exact() {
 }
 
 #[test]
+fn large_windows_are_exact_by_winograd_s_method() {
+    let names = check_all(40, |rng| {
+        let (kernel, stride) = [([7, 7], [2, 2]), ([5, 5], [1, 1]), ([6, 8], [1, 2]), ([9, 5], [1, 1])][rng.usize(..4)];
+        let (input, pad) = ([rng.usize(12..24), rng.usize(12..140)], kernel.map(|side| rng.usize(..side)));
+        let output = [0, 1].map(|axis| (input[axis] + 2 * pad[axis] - kernel[axis]) / stride[axis] + 1);
+        let window = Window { batch: rng.usize(1..3), input, output, kernel, stride, dilation: [1, 1], pad };
+        let (channels, storage) = ([[3, 8][rng.usize(..2)], rng.usize(40..70), 1], ALL[rng.usize(..2)]);
+        Case::new(rng, window, channels, storage)
+    });
+    assert!(names.iter().any(|name| name.ends_with("stacked")), "{names:?}");
+}
+
+#[test]
 fn long_lines_of_few_channels_are_exact() {
     let names = check_all(40, |rng| {
         let (kernel, stride) = ([rng.usize(2..5), rng.usize(1..5)], [rng.usize(1..3), rng.usize(1..4)]);

@@ -3,6 +3,9 @@
 //! The ranges need those more than the check does: without them, every later find would be clipped.
 
 use qcc_ir::Tensor;
+use qcc_ir::diagnostic::Result;
+
+use super::kept::Kept;
 
 /// A find lies this many times as far from the usual outputs as the median sample does.
 const FIND_REACH: f32 = 3.0;
@@ -10,24 +13,45 @@ const FIND_REACH: f32 = 3.0;
 const RARITY: usize = 4;
 /// Fewer samples do not show what is usual.
 const LEAST_SAMPLES: usize = 6;
+/// Of a larger output, only the peak of each short run is compared.
+const MOST_VALUES: usize = 1 << 18;
+
+/// What is compared of one output.
+struct Outline {
+    shape: Vec<usize>,
+    /// Empty unless the output is in float.
+    values: Vec<f32>,
+}
+
+impl Outline {
+    fn of(output: &Tensor) -> Self {
+        let values = if output.elem().is_float() { output.to_f32() } else { Default::default() };
+        let runs = values.chunks(values.len().div_ceil(MOST_VALUES).max(1));
+        Self {
+            shape: output.shape().into(),
+            values: runs.filter_map(|run| run.iter().copied().reduce(f32::max)).collect(),
+        }
+    }
+}
 
 /// The positions of the finds, given each sample's outputs.
-pub(super) fn rare_finds(samples: &[Vec<Tensor>]) -> Vec<usize> {
-    if samples.len() < LEAST_SAMPLES {
-        return Vec::new();
+pub(super) fn rare_finds(outputs: &Kept) -> Result<Vec<usize>> {
+    if outputs.len() < LEAST_SAMPLES {
+        return Ok(Vec::new());
     }
+    let outlines = |position| Ok(outputs.get(position)?.iter().map(Outline::of).collect());
+    let samples: Vec<Vec<_>> = (0..outputs.len()).map(outlines).collect::<Result<_>>()?;
     let mut finds = Vec::new();
     for output in 0..samples[0].len() {
-        let first = &samples[0][output];
-        if first.elem().is_float() && samples.iter().all(|sample| sample[output].shape() == first.shape()) {
-            let distances = distances(&samples.iter().map(|sample| sample[output].to_f32()).collect::<Vec<_>>());
+        if samples.iter().all(|sample| sample[output].shape == samples[0][output].shape) {
+            let distances = distances(&samples.iter().map(|sample| &sample[output].values).collect::<Vec<_>>());
             let reach = FIND_REACH * median(&mut distances.clone());
             finds.extend((0..samples.len()).filter(|&position| distances[position] > reach));
         }
     }
     finds.sort_unstable();
     finds.dedup();
-    if RARITY * finds.len() <= samples.len() { finds } else { Vec::new() }
+    Ok(if RARITY * finds.len() <= samples.len() { finds } else { Vec::new() })
 }
 
 /// For each sample, its largest difference from the median at the same place.
@@ -47,4 +71,20 @@ fn distances(samples: &[impl AsRef<[f32]>]) -> Vec<f32> {
 
 fn median(values: &mut [f32]) -> f32 {
     *values.select_nth_unstable_by(values.len() / 2, f32::total_cmp).1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_value_among_millions_is_found_in_the_last_sample() {
+        let mut outputs = Kept::default();
+        for sample in 0..8 {
+            let mut values = vec![0.01 * sample as f32; 1_500_000];
+            values[1_234_567] += if sample == 7 { 1.0 } else { 0.0 };
+            outputs.push(vec![Tensor::vector(values), Tensor::vector(vec![sample])]).unwrap();
+        }
+        assert_eq!(rare_finds(&outputs).unwrap(), [7]);
+    }
 }

@@ -63,7 +63,7 @@ impl<'a> Judge<'a> {
         };
         let mut judge = Self::new(samples, source, options.label_offset)?;
         if are_unseen && job.plan.uses_samples() && options.states.is_empty() && !options.has_quality_target() {
-            let finds = rare_finds(judge.exact.in_memory());
+            let finds = rare_finds(&judge.exact)?;
             if !finds.is_empty() {
                 judge = Self::new(all.exchange(&judge.samples, &finds), source, options.label_offset)?;
             }

@@ -36,8 +36,8 @@ impl Default for Kept {
 }
 
 impl Kept {
-    pub fn in_memory(&self) -> &[Vec<Tensor>] {
-        &self.in_memory
+    pub fn len(&self) -> usize {
+        self.in_memory.len() + self.on_disk.len()
     }
 
     pub fn push(&mut self, outputs: Vec<Tensor>) -> Result<()> {
@@ -101,7 +101,7 @@ mod tests {
         let mut kept = Kept { room: 60, ..Kept::default() };
         let lens = [3, 2, 100, 0, 1];
         lens.into_iter().for_each(|len| kept.push(sample(len)).unwrap());
-        assert_eq!(kept.in_memory().len(), 2);
+        assert_eq!(kept.in_memory.len(), 2);
         for (position, len) in lens.into_iter().enumerate().rev() {
             assert_eq!(kept.get(position).unwrap(), sample(len));
         }

@@ -97,13 +97,13 @@ impl Layer {
         let (node, shape) = (&graph[self.readers[0]], self.weights.shape());
         let pixels =
             qcc_ir::Dim::product(node.ty().shape.get(1..node.ty().rank().max(1) - 1).unwrap_or_default()).fixed();
-        let is_plain_3x3 = |conv: &Conv| {
-            shape[1..] == [3, 3, self.depth()]
-                && conv.groups == 1
-                && conv.window.stride == [1, 1]
-                && conv.window.dilation == [1, 1]
+        let suits_winograd = |conv: &Conv| {
+            let is_plain = shape[1..] == [3, 3, self.depth()] && conv.window.stride == [1, 1];
+            let is_large = matches!(shape, [_, height, width, _] if *height.min(width) >= 5)
+                && conv.window.stride.iter().all(|&stride| stride <= 2);
+            (is_plain || is_large) && conv.groups == 1 && conv.window.dilation == [1, 1]
         };
-        let has_own_method = node.op_as().is_some_and(is_plain_3x3)
+        let has_own_method = node.op_as().is_some_and(suits_winograd)
             && config.rules.winograd_pixels.is_some_and(|least| pixels.is_none_or(|pixels| pixels >= least));
         // A first layer has few channels, on which all else rests, so its runs cross from tap to tap only if asked.
         let row_len = self.channels_first().iter().skip(1).map(|&axis| shape[axis]).product::<usize>();
