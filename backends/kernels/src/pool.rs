@@ -24,7 +24,7 @@ pub use tile::Tile;
 const SPIN: Duration = Duration::from_micros(300);
 
 /// The least time worth handing to another thread, in nanoseconds.
-const TASK_NANOS: usize = 3_000;
+const TASK_NANOS: usize = 2_000;
 
 /// More tasks than threads, so that a thread that is held up does not hold up the job.
 const TASKS_PER_THREAD: usize = 4;
