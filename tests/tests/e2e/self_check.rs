@@ -63,7 +63,9 @@ fn preferring_speed_spends_a_few_decibels_on_longer_runs_of_weights() {
         "qir 1 %x = input : f32[1,8,8,64] %u = const : f32[32,1,1,64] = seeded(1)
          %square = mul(%u, %u) %cube = mul(%square, %u) %w = mul(%cube, %square) %y = conv(%x, %w) output y = %y",
     );
-    scratch.save_arrays("calib.npz", [("x", Tensor::seeded(DType::F32, &[32, 8, 8, 64], 1).unwrap())]);
+    // Mostly small, as activations are.
+    let values = Tensor::seeded(DType::F32, &[32 * 64 * 64], 1).unwrap().to_f32().iter().map(|x| x.powi(9)).collect();
+    scratch.save_arrays("calib.npz", [("x", Tensor::from_vec::<f32>(&[32, 8, 8, 64], values))]);
     for (preference, meets_it) in [("accuracy", false), ("Speed", true)] {
         let (_, said) = scratch
             .expect(0, &format!("quantize float.qir --calib calib.npz --prefer {preference} --remarks -o q.qir"));
