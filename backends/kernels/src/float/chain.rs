@@ -27,9 +27,11 @@ pub struct Chain {
     layers: Vec<ConvShape>,
     /// The most lines that one band takes of each layer's result.
     lines: Vec<usize>,
+    nanos: usize,
 }
 
 /// The lines of a layer's result that a thread has at hand.
+#[derive(Default)]
 struct Held<'a> {
     lines: Range<usize>,
     values: &'a mut [f32],
@@ -66,7 +68,8 @@ impl Chain {
             *lines = band.min(window.output[0]);
             band = (*lines - 1) * window.stride[0] + window.kernel[0];
         }
-        Self { isa, layers, lines }
+        let nanos = layers.iter().map(|&layer| Conv::new(layer).nanos()).sum();
+        Self { isa, layers, lines, nanos }
     }
 
     /// Each layer has its weights, packed as by [`Conv::pack`], and its store. Only the last may have a residual.
@@ -78,10 +81,10 @@ impl Chain {
         let spare_len = sizes().map(|(layer, &lines)| spare_len(layer, lines)).fold(0, usize::max);
         let held_lens = || sizes().take(last).map(|(layer, lines)| lines * line_len(layer));
         let bytes = held_lens().chain([spare_len]).map(Scratch::bytes_for::<f32>).sum();
-        let nanos = self.layers.iter().map(|&layer| Conv::new(layer).nanos()).sum();
-        pool.rows(out, out_line, nanos, |mut line, mut out, scratch| {
+        pool.rows(out, out_line, self.nanos, |mut line, mut out, scratch| {
             let mut carver = scratch.carve(bytes);
-            let mut held: Vec<_> = held_lens().map(|len| Held { lines: 0..0, values: carver.take(len) }).collect();
+            let mut held: [Held<'_>; Self::MOST_LAYERS - 1] = Default::default();
+            held.iter_mut().zip(held_lens()).for_each(|(held, len)| held.values = carver.take(len));
             let spare = carver.take(spare_len);
             while !out.is_empty() {
                 let (image, top) = (line / height, line % height);
@@ -91,7 +94,7 @@ impl Chain {
                 let count = self.lines[last].min(height - top).min(out.len() / out_line);
                 let results = out.split_off_mut(..count * out_line).expect("within the length");
                 let band = Band { chain: self, image: &images[image * image_len..][..image_len], parameters };
-                band.compute(&mut held, top..top + count, line * out_line, results, spare);
+                band.compute(&mut held[..last], top..top + count, line * out_line, results, spare);
                 line += count;
             }
         });
