@@ -11,50 +11,40 @@ use qcc_ir::{DType, Tensor};
 const MOST_BYTES: usize = 40 << 20;
 
 pub(super) struct Kept {
-    /// The first samples' outputs.
-    in_memory: Vec<Vec<Tensor>>,
-    room: usize,
-    on_disk: Vec<Vec<Stored>>,
+    samples: Vec<Vec<Stored>>,
+    /// The bytes that memory may still take, until a sample does not fit.
+    room: Option<usize>,
     file: Option<Mutex<File>>,
 }
 
 enum Stored {
-    Plain {
-        dtype: DType,
-        shape: Vec<usize>,
-        offset: u64,
-        len: usize,
-    },
-    /// Codes are small, and their grid would have to stay in memory anyway.
-    Quantized(Tensor),
+    InMemory(Tensor),
+    OnDisk { dtype: DType, shape: Vec<usize>, offset: u64, len: usize },
 }
 
 impl Default for Kept {
     fn default() -> Self {
-        Self { in_memory: Vec::new(), room: MOST_BYTES, on_disk: Vec::new(), file: None }
+        Self { samples: Vec::new(), room: Some(MOST_BYTES), file: None }
     }
 }
 
 impl Kept {
     pub fn len(&self) -> usize {
-        self.in_memory.len() + self.on_disk.len()
+        self.samples.len()
     }
 
     pub fn push(&mut self, outputs: Vec<Tensor>) -> Result<()> {
-        let bytes: usize = outputs.iter().map(|output| output.bytes().len()).sum();
-        if bytes <= self.room && self.on_disk.is_empty() {
-            self.room -= bytes;
-            self.in_memory.push(outputs);
-            return Ok(());
-        }
+        let bytes = outputs.iter().map(|output| output.bytes().len()).sum();
+        self.room = self.room.and_then(|room| room.checked_sub(bytes));
         let stored = outputs.into_iter().map(|output| self.store(output)).collect::<std::io::Result<_>>();
-        self.on_disk.push(stored.map_err(disk_failed)?);
+        self.samples.push(stored.map_err(disk_failed)?);
         Ok(())
     }
 
     fn store(&mut self, output: Tensor) -> std::io::Result<Stored> {
-        if output.elem().is_quantized() {
-            return Ok(Stored::Quantized(output));
+        // Codes are small, and their grid would have to stay in memory anyway.
+        if self.room.is_some() || output.elem().is_quantized() {
+            return Ok(Stored::InMemory(output));
         }
         let file = match &mut self.file {
             Some(file) => file,
@@ -63,20 +53,17 @@ impl Kept {
         let file = file.get_mut().unwrap_or_else(PoisonError::into_inner);
         let offset = file.seek(SeekFrom::End(0))?;
         file.write_all(output.bytes())?;
-        Ok(Stored::Plain { dtype: output.dtype(), shape: output.shape().into(), offset, len: output.bytes().len() })
+        Ok(Stored::OnDisk { dtype: output.dtype(), shape: output.shape().into(), offset, len: output.bytes().len() })
     }
 
     pub fn get(&self, position: usize) -> Result<Vec<Tensor>> {
-        match position.checked_sub(self.in_memory.len()) {
-            None => Ok(self.in_memory[position].clone()),
-            Some(position) => self.on_disk[position].iter().map(|stored| self.load(stored)).collect(),
-        }
+        self.samples[position].iter().map(|stored| self.load(stored)).collect()
     }
 
     fn load(&self, stored: &Stored) -> Result<Tensor> {
         let (dtype, shape, offset, len) = match stored {
-            Stored::Plain { dtype, shape, offset, len } => (*dtype, shape, *offset, *len),
-            Stored::Quantized(codes) => return Ok(codes.clone()),
+            Stored::OnDisk { dtype, shape, offset, len } => (*dtype, shape, *offset, *len),
+            Stored::InMemory(output) => return Ok(output.clone()),
         };
         let mut bytes = vec![0; len];
         let mut file = self.file.as_ref().expect("storing made it").lock().unwrap_or_else(PoisonError::into_inner);
@@ -98,10 +85,11 @@ mod tests {
     #[test]
     fn samples_come_back_the_same_from_memory_and_from_disk() {
         let sample = |len: usize| vec![Tensor::vector(vec![len as f32; len]), Tensor::vector(vec![len as i64])];
-        let mut kept = Kept { room: 60, ..Kept::default() };
+        let mut kept = Kept { room: Some(60), ..Kept::default() };
         let lens = [3, 2, 100, 0, 1];
         lens.into_iter().for_each(|len| kept.push(sample(len)).unwrap());
-        assert_eq!(kept.in_memory.len(), 2);
+        let in_memory = kept.samples.iter().filter(|sample| matches!(sample[0], Stored::InMemory(_)));
+        assert_eq!(in_memory.count(), 2);
         for (position, len) in lens.into_iter().enumerate().rev() {
             assert_eq!(kept.get(position).unwrap(), sample(len));
         }
