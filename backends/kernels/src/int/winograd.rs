@@ -69,7 +69,7 @@ impl Winograd {
         // The weights are eight times as large or more, and large ones come from memory.
         let bytes = (2 * POINTS * stacked * outputs) as f32;
         let reading = bytes / if bytes < 1e6 { 40.0 } else { 9.0 };
-        // Only a plain window's weights are sure not to have been rounded for a faster loop.
+        // A larger window's weights may meet the limit on fours, as they do in files of the first release.
         let is_rival =
             |kernel: &&Kernel| kernel.limit.is_none() || (!is_plain(window) && kernel.limit == Some(Limit::Fours));
         let rivals = Kernel::all(isa).iter().filter(is_rival);
