@@ -17,6 +17,8 @@ mod memory;
 mod panels;
 mod product;
 mod shuffled;
+#[cfg(target_arch = "x86_64")]
+mod sparse;
 mod split;
 mod store;
 mod winograd;
@@ -40,6 +42,9 @@ pub fn matrix_rows(rows: usize) -> Window {
     Window { batch: 1, input: size, output: size, kernel: one, stride: one, dilation: one, pad: [0, 0] }
 }
 
+/// The most output pixels of [`SizeClass::FewRows`].
+const FEW_ROWS: usize = 8;
+
 /// All that the choice of a method takes from the size of the input. Inputs of one class can share a [`Conv`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SizeClass {
@@ -54,7 +59,7 @@ pub enum SizeClass {
 impl SizeClass {
     /// The class of a convolution from `inputs` to `outputs` channels in `groups` groups.
     pub fn of(isa: Isa, window: &Window, [inputs, outputs]: [usize; 2], groups: usize) -> Self {
-        if window.output_pixels() <= 8 {
+        if window.output_pixels() <= FEW_ROWS {
             Self::FewRows
         } else if groups == 1 && Winograd::pays(isa, window, inputs, outputs) {
             Self::Tiled
@@ -68,6 +73,9 @@ impl SizeClass {
 pub struct Conv {
     isa: Isa,
     method: Method,
+    /// What takes the method's place for an input with enough zeros.
+    #[cfg(target_arch = "x86_64")]
+    sparse: Option<sparse::Sparse>,
     codes: Codes,
     inputs: usize,
     outputs: usize,
@@ -79,6 +87,18 @@ enum Method {
     Direct(Direct),
     Winograd(Winograd),
     Depthwise(Depthwise),
+}
+
+impl Method {
+    /// The time that one thread takes, for the methods that leaving out zeros competes with.
+    #[cfg(target_arch = "x86_64")]
+    fn nanos(&self, window: &Window) -> Option<f32> {
+        match self {
+            Self::Direct(direct) if direct.sums_fit_i32() => Some(direct.nanos(window)),
+            Self::Winograd(winograd) => Some(winograd.nanos(window)),
+            _ => None,
+        }
+    }
 }
 
 impl Conv {
@@ -103,16 +123,42 @@ impl Conv {
         };
         let method = special.or_else(|| Direct::new(isa, filter, codes, window, class, narrow).map(Method::Direct))?;
         let shape = [window.kernel, window.stride, window.dilation];
-        Some(Self { isa, method, codes, inputs: filter.inputs, outputs: filter.outputs, shape })
+        let Filter { inputs, outputs, .. } = *filter;
+        Some(Self {
+            isa,
+            method,
+            #[cfg(target_arch = "x86_64")]
+            sparse: None,
+            codes,
+            inputs,
+            outputs,
+            shape,
+        })
+    }
+
+    /// Like [`Self::new`]. If the inputs are those of a relu, it may pack the weights again, for a method that leaves
+    /// out zeros.
+    pub fn skipping_zeros(isa: Isa, filter: &Filter<'_>, codes: Codes, window: &Window) -> Option<Self> {
+        let conv = Self::new(isa, filter, codes, window)?;
+        #[cfg(target_arch = "x86_64")]
+        if let Some(rival) = conv.method.nanos(window).filter(|_| window.output_pixels() > FEW_ROWS) {
+            return Some(Self { sparse: sparse::Sparse::new(isa, filter, codes, window, rival), ..conv });
+        }
+        Some(conv)
     }
 
     /// The method and inner loop that were chosen, for profiles.
     pub fn name(&self) -> String {
-        match &self.method {
+        let name = match &self.method {
             Method::Direct(direct) => direct.name(),
             Method::Winograd(winograd) => winograd.name(),
             Method::Depthwise(depthwise) => depthwise.name(),
+        };
+        #[cfg(target_arch = "x86_64")]
+        if self.sparse.is_some() {
+            return name + " or sparse";
         }
+        name
     }
 
     /// Convolves `x` into `out`. `residual` is what [`Requantizer::then_add`] adds, and is otherwise empty.
@@ -142,6 +188,13 @@ impl Conv {
             return;
         }
         let sink = Sink::new(store, [window.output_pixels(), self.outputs], out);
+        #[cfg(target_arch = "x86_64")]
+        if let Some(sparse) = &self.sparse
+            && let Some(rival) = self.method.nanos(window)
+            && let Some(nanos) = sparse.nanos_below(window, x, rival)
+        {
+            return sparse.run(window, x, nanos, sink, pool);
+        }
         match &self.method {
             Method::Direct(direct) => direct.run(window, x, sink, pool),
             Method::Winograd(winograd) => winograd.run(window, x, sink, pool),

@@ -203,7 +203,7 @@ impl Layer {
                     let weights = centred_weights(&constants[0], outputs, outputs_last)?;
                     let bias = constants.get(1).map(Tensor::to_i64).unwrap_or_default();
                     let filter = Filter { weights: &weights, bias: &bias, inputs, outputs, groups };
-                    int::Conv::new(sizes.isa, &filter, codes, &typical)
+                    int::Conv::skipping_zeros(sizes.isa, &filter, codes, &typical)
                 })
             })?;
             let requantizer = self.requantizer.clone();

@@ -10,7 +10,7 @@ use crate::Isa;
 const EXTRA_RATE: f32 = 2.2;
 const MEMORY_RATE: f32 = 16.0;
 const GATHER_RATE: f32 = 64.0;
-const STORE_RATE: f32 = 14.0;
+pub(super) const STORE_RATE: f32 = 14.0;
 
 pub(super) struct Choice {
     pub kernel: &'static Kernel,

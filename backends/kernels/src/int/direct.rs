@@ -120,9 +120,18 @@ impl Direct {
         notes.into_iter().filter(|note| note.0).fold(self.panels.kernel().name.to_owned(), |name, note| name + note.1)
     }
 
+    #[cfg(target_arch = "x86_64")]
+    pub fn sums_fit_i32(&self) -> bool {
+        self.wide.is_none()
+    }
+
+    /// About how long one thread's arithmetic takes.
+    pub fn nanos(&self, window: &Window) -> f32 {
+        window.output_pixels() as f32 * self.row_nanos
+    }
+
     pub fn run(&self, window: &Window, x: &[u8], sink: Sink<'_>, pool: &mut Pool) {
-        let rows = window.output_pixels();
-        let nanos = (rows as f32 * self.row_nanos) as usize + self.panels.bytes() / 32;
+        let (rows, nanos) = (window.output_pixels(), self.nanos(window) as usize + self.panels.bytes() / 32);
         let split = Split::new(pool, nanos, rows, self.panels.kernel().rows, self.blocks.len());
         pool.run(split.tasks(), &|task, scratch| {
             let (rows, blocks) = split.task(task);

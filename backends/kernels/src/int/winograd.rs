@@ -12,6 +12,7 @@ use bytemuck::cast_slice;
 use stacking::Stacking;
 use transform::{GREATEST_INPUT, POINTS, RESULT_LIMIT};
 
+use super::choose::STORE_RATE;
 use super::dot::Kernel;
 use super::limit::Limit;
 use super::panels::{Panels, Rows};
@@ -36,6 +37,7 @@ pub(super) struct Winograd {
     panels: Panels,
     /// What each output channel's sum starts from, padded to whole vectors.
     starts: Vec<i32>,
+    tile_nanos: f32,
     /// For any other window. `inputs` then counts the stacked channels.
     stacking: Option<Stacking>,
 }
@@ -93,7 +95,7 @@ impl Winograd {
 
     fn plain(isa: Isa, filter: &Filter<'_>, codes: Codes) -> Option<Self> {
         let Filter { inputs, outputs, .. } = *filter;
-        let kernel = choose(isa, inputs, outputs).0;
+        let (kernel, tile_nanos) = choose(isa, inputs, outputs);
         let padded = outputs.next_multiple_of(kernel.lanes);
         let mut panels = Panels::new(kernel, inputs, POINTS, padded);
         let mut points = vec![0; POINTS * BLOCK_COLUMNS * inputs];
@@ -114,17 +116,23 @@ impl Winograd {
         let mut starts: Vec<_> =
             (0..outputs).map(|output| filter.start(output, codes.read_as(true).1) as i32).collect();
         starts.resize(padded, 0);
-        Some(Self { isa, codes, inputs, outputs, panels, starts, stacking: None })
+        Some(Self { isa, codes, inputs, outputs, panels, starts, tile_nanos, stacking: None })
     }
 
     pub fn name(&self) -> String {
         format!("winograd, {}{}", self.panels.kernel().name, if self.stacking.is_some() { ", stacked" } else { "" })
     }
 
+    /// About how long one thread takes.
+    pub fn nanos(&self, window: &Window) -> f32 {
+        let [down, across] = tiles(window);
+        let stores = (window.output_pixels() * self.outputs) as f32 / STORE_RATE;
+        (window.batch * down * across) as f32 * self.tile_nanos + stores
+    }
+
     pub fn run(&self, window: &Window, x: &[u8], sink: Sink<'_>, pool: &mut Pool) {
         let (kernel, [down, across]) = (self.panels.kernel(), tiles(window));
-        let tiles = window.batch * down * across;
-        let nanos = ((tiles * POINTS) as f32 * kernel.row_nanos(self.inputs, self.outputs)) as usize;
+        let (tiles, nanos) = (window.batch * down * across, self.nanos(window) as usize);
         let split = Split::new(pool, nanos, tiles, kernel.rows, self.outputs.div_ceil(BLOCK_COLUMNS));
         pool.run(split.tasks(), &|task, scratch| {
             let (tiles, blocks) = split.task(task);
