@@ -216,6 +216,13 @@ pub(crate) trait Simd: Copy {
         unsafe { self.read(values[..Self::LANES].as_ptr()) }
     }
 
+    /// Widens the first `2 * LANES` of `bytes` to words, without a sign.
+    #[inline(always)]
+    fn load_words(self, bytes: &[u8]) -> Self::I {
+        // SAFETY: the slice has them.
+        unsafe { self.read_words::<false>(bytes[..2 * Self::LANES].as_ptr()) }
+    }
+
     /// Widens as many of `values` as there are, up to `LANES`. The other lanes are 0.
     #[inline(always)]
     fn load_ints_part<T: Code>(self, values: &[T]) -> Self::I {

@@ -2,18 +2,23 @@
 
 use super::dot::{Form, Kernel};
 use super::limit::LANES;
+use super::lines::Lines;
 use super::shuffled;
 use super::{Codes, Filter, SizeClass};
-use crate::Isa;
+use crate::{Isa, Window};
 
 /// How many of each take a nanosecond: extras, bytes of weights from memory, gathered bytes, and results.
 const EXTRA_RATE: f32 = 2.2;
 const MEMORY_RATE: f32 = 16.0;
 const GATHER_RATE: f32 = 64.0;
 pub(super) const STORE_RATE: f32 = 14.0;
+/// What gathering a line of a window takes beyond its bytes.
+const LINE_NANOS: f32 = 1.2;
 
 pub(super) struct Choice {
     pub kernel: &'static Kernel,
+    /// Whether it reads the windows where they lie, by [`Lines`].
+    pub in_place: bool,
     /// The time for one row of one group.
     pub row_nanos: f32,
     /// The extras for each eight columns and each four inputs.
@@ -21,7 +26,7 @@ pub(super) struct Choice {
 }
 
 /// The fastest way that is exact for these operands. `narrow` says that every result fits an `i32`.
-pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeClass, narrow: bool) -> Choice {
+pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, window: &Window, class: SizeClass, narrow: bool) -> Choice {
     let (depth, columns) = (filter.depth(), filter.outputs / filter.groups);
     let [least, greatest] = filter.extremes();
     let byte_codes = codes.storage.size() == 1;
@@ -32,10 +37,16 @@ pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeCla
             && (kernel.limit.is_none() || narrow)
             && (kernel.row_terms.is_none() || (narrow && byte_codes && greatest <= i16::MAX - 255))
     });
-    let row_nanos = |kernel: &Kernel, extra_share: f32| {
+    let suits_lines = narrow && class != SizeClass::FewRows && Lines::suit(filter, window);
+    let in_place = |kernel: &'static Kernel| suits_lines && kernel.spread().is_some();
+    let row_nanos = |kernel: &'static Kernel, extra_share: f32| {
+        let stores = columns as f32 / STORE_RATE;
+        if in_place(kernel) {
+            return kernel.row_nanos(Lines::depth(kernel, filter, window), columns) + stores;
+        }
         let extras = extra_share * (depth.div_ceil(4) * columns.div_ceil(LANES)) as f32 / EXTRA_RATE;
-        let around = (depth * kernel.form.size()) as f32 / GATHER_RATE + columns as f32 / STORE_RATE;
-        kernel.row_nanos(depth, columns) + extras + around
+        let lines = if window.taps() > 1 { window.kernel[0] as f32 * LINE_NANOS } else { 0.0 };
+        kernel.row_nanos(depth, columns) + extras + (depth * kernel.form.size()) as f32 / GATHER_RATE + lines + stores
     };
     let cost = |choice: &Choice| match class {
         SizeClass::FewRows => {
@@ -45,7 +56,7 @@ pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, class: SizeCla
         }
         _ => choice.row_nanos,
     };
-    let choice = |kernel, extra_share| Choice { kernel, row_nanos: row_nanos(kernel, extra_share), extra_share };
+    let choice = |kernel, extra_share| Choice { kernel, in_place: in_place(kernel), row_nanos: row_nanos(kernel, extra_share), extra_share };
     let mut best: Option<Choice> = None;
     for kernel in exact {
         // Counting extras takes a while, so it is left out where none at all would not help.

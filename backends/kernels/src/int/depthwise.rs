@@ -2,6 +2,8 @@
 #![allow(unsafe_code)]
 
 mod pointwise;
+#[cfg(target_arch = "x86_64")]
+mod short_sums;
 mod sliding;
 
 use bytemuck::{Zeroable, cast_slice};
@@ -102,6 +104,7 @@ impl Depthwise {
     pub fn name(&self) -> String {
         let kind = match self.lane {
             _ if self.pointwise.is_some() => "1x1",
+            _ if self.sliding.as_ref().is_some_and(Sliding::has_short_sums) => "short sums",
             _ if self.sliding.is_some() => "sliding",
             Lane::Float => "floats",
             Lane::Words => "words",

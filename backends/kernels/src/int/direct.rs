@@ -60,8 +60,8 @@ impl Direct {
         class: SizeClass,
         narrow: bool,
     ) -> Option<Self> {
-        let Choice { kernel, row_nanos, .. } = choose(isa, filter, codes, class, narrow);
-        let lines = Lines::new(isa, kernel, filter, codes, window).filter(|_| narrow && class != SizeClass::FewRows);
+        let Choice { kernel, in_place, row_nanos, .. } = choose(isa, filter, codes, window, class, narrow);
+        let lines = in_place.then(|| Lines::new(isa, kernel, filter, codes, window));
         let padded = lines.as_ref().map(|lines| lines.padded(filter, window.kernel[0]));
         let filter = &Filter { weights: padded.as_deref().unwrap_or(filter.weights), ..*filter };
         let (depth, group_outputs) = (filter.depth(), filter.outputs / filter.groups);

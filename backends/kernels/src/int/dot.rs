@@ -94,7 +94,7 @@ impl Kernel {
     /// The form of this kernel that takes a [`Spread`], if it has one, and whether that takes a twin.
     pub fn spread(&'static self) -> Option<(RunSpread, bool)> {
         #[cfg(target_arch = "x86_64")]
-        return vnni::x86::spread(self);
+        return vnni::x86::spread(self).or_else(|| x86::spread(self));
         #[cfg(not(target_arch = "x86_64"))]
         None
     }

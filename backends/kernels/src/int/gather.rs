@@ -145,8 +145,7 @@ fn gather<S: Simd>(s: S, gather: &Gather, window: &Window, source: Source<'_>, g
 fn widen<S: Simd>(simd: S, codes: [u8; 16]) -> [u16; 16] {
     let mut bytes = [0; 2 * MAX_LANES];
     bytes[..16].copy_from_slice(&codes);
-    // SAFETY: no vector has more words than that.
-    let words = unsafe { simd.read_words::<false>(bytes.as_ptr()) };
+    let words = simd.load_words(&bytes);
     bytemuck::pod_read_unaligned(&bytemuck::bytes_of(&words)[..32])
 }
 

@@ -24,7 +24,7 @@ pub(super) struct Extra {
     pub at: u32,
 }
 
-fn is_safe(weights: impl IntoIterator<Item = i16>) -> bool {
+pub(super) fn is_safe(weights: impl IntoIterator<Item = i16>) -> bool {
     let (positive, negative) =
         weights.into_iter().fold((0, 0), |(p, n), weight| (p + weight.max(0), n + weight.min(0)));
     positive <= 128 && negative >= -128

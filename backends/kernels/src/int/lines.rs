@@ -20,30 +20,39 @@ const SLACK: usize = 64;
 
 pub(super) struct Lines {
     isa: Isa,
-    /// The bytes of a pixel.
+    /// The bytes of a pixel in the input, and in the copy. They differ where bytes are widened to words.
+    source_pixel: usize,
     pixel: usize,
     /// The weights of a line of the window, padded to whole steps.
     line_len: usize,
-    /// The bits to flip, and the padding, for two bytes.
+    /// The bits to flip, and the padding, for two bytes of the copy.
     flips: u16,
     padding: u16,
 }
 
 impl Lines {
-    pub fn new(isa: Isa, kernel: &'static Kernel, filter: &Filter<'_>, codes: Codes, window: &Window) -> Option<Self> {
-        let size = codes.storage.size();
-        let can =
-            kernel.spread().is_some() && kernel.form.size() == size && filter.groups == 1 && window.dilation[1] == 1;
+    /// Whether a kernel that spreads should read these windows in place.
+    pub fn suit(filter: &Filter<'_>, window: &Window) -> bool {
         let pays = filter.outputs <= MOST_OUTPUTS && (window.output[1] >= LEAST_WIDTH || filter.inputs <= FEW_INPUTS);
-        let (flip, zero) = codes.read_as(size == 2);
+        pays && filter.groups == 1 && window.dilation[1] == 1 && window.kernel[0] > 1
+    }
+
+    /// The terms of a sum, with each line of the window padded to whole steps.
+    pub fn depth(kernel: &Kernel, filter: &Filter<'_>, window: &Window) -> usize {
+        window.kernel[0] * (window.kernel[1] * filter.inputs).next_multiple_of(kernel.step)
+    }
+
+    pub fn new(isa: Isa, kernel: &Kernel, filter: &Filter<'_>, codes: Codes, window: &Window) -> Self {
+        let ((flip, zero), size) = (codes.read_as(codes.storage.size() == 2), kernel.form.size());
         let repeated = |code: u16| if size == 1 { u16::from_ne_bytes([code as u8; 2]) } else { code };
-        (can && pays && window.kernel[0] > 1).then(|| Self {
+        Self {
             isa,
+            source_pixel: filter.inputs * codes.storage.size(),
             pixel: filter.inputs * size,
-            line_len: (window.kernel[1] * filter.inputs).next_multiple_of(kernel.step),
+            line_len: Self::depth(kernel, filter, window) / window.kernel[0],
             flips: repeated(flip),
             padding: repeated(zero as u16),
-        })
+        }
     }
 
     /// The filter's weights with each of the window's `height` lines padded.
@@ -110,15 +119,26 @@ fn copy<S: Simd>(
         }
         if has_pixels {
             let first = (image * height + window.source(0, top, tap)) * width + inside.start - window.pad[1];
-            let codes = &x[first * lines.pixel..][..within.len()];
-            let (out, whole) = (&mut out[within], codes.len() / vector * vector);
-            for (out, codes) in out.chunks_exact_mut(vector).zip(codes.chunks_exact(vector)) {
-                simd.store_ints_part(simd.xor(bytemuck::pod_read_unaligned(codes), simd.splat_int(flips)), out);
+            let (codes, out) = (&x[first * lines.source_pixel..][..inside.len() * lines.source_pixel], &mut out[within]);
+            if lines.source_pixel == lines.pixel {
+                copy_flipped::<S, false>(simd, codes, flips, out);
+            } else {
+                copy_flipped::<S, true>(simd, codes, flips, out);
             }
-            simd.store_ints_part(
-                simd.xor(simd.load_bytes_part(&codes[whole..]), simd.splat_int(flips)),
-                &mut out[whole..],
-            );
         }
     }
+}
+
+/// With `WIDEN`, each byte of `codes` becomes a word.
+#[inline(always)]
+fn copy_flipped<S: Simd, const WIDEN: bool>(simd: S, codes: &[u8], flips: i32, out: &mut [u8]) {
+    let (vector, flips) = (size_of::<S::I>(), simd.splat_int(flips));
+    let (mut outs, mut chunks) = (out.chunks_exact_mut(vector), codes.chunks_exact(if WIDEN { vector / 2 } else { vector }));
+    for (out, codes) in outs.by_ref().zip(chunks.by_ref()) {
+        let codes = if WIDEN { simd.load_words(codes) } else { bytemuck::pod_read_unaligned(codes) };
+        simd.store_ints_part(simd.xor(codes, flips), out);
+    }
+    let rest = simd.load_bytes_part(chunks.remainder());
+    let rest = if WIDEN { simd.load_words(bytemuck::bytes_of(&rest)) } else { rest };
+    simd.store_ints_part(simd.xor(rest, flips), outs.into_remainder());
 }

@@ -30,8 +30,7 @@ impl Centre {
         let [flips, zeros] = [i16::from(self.flip), self.zero].map(|word| bytemuck::cast([word; 2]));
         let whole = codes.len() / (2 * S::LANES) * 2 * S::LANES;
         for (out, codes) in out.chunks_exact_mut(2 * S::LANES).zip(codes.chunks_exact(2 * S::LANES)) {
-            // SAFETY: the chunk has that many bytes.
-            let words = unsafe { simd.read_words::<false>(codes.as_ptr()) };
+            let words = simd.load_words(codes);
             simd.store_ints_part(simd.sub_words(simd.xor(words, simd.splat_int(flips)), simd.splat_int(zeros)), out);
         }
         for (out, &code) in out[whole..].iter_mut().zip(&codes[whole..]) {

@@ -8,6 +8,8 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast, cast_slice, cast_slice_mut};
 
+#[cfg(target_arch = "x86_64")]
+use super::short_sums::ShortSums;
 use crate::depthwise::Line;
 use crate::depthwise::sliding::{self, MAX_SIDE, Slider, Stretch};
 use crate::int::store::{Block, Sink};
@@ -31,7 +33,7 @@ const fn parts(side: usize) -> usize {
 }
 
 /// The taps of each multiply: for each two lines those of each column, and then those of the lowest line.
-fn pairs(side: usize) -> Vec<[Option<usize>; 2]> {
+pub(super) fn pairs(side: usize) -> Vec<[Option<usize>; 2]> {
     let lowest = (side - 1) * side;
     let upper = (0..lowest).filter(|tap| (tap / side).is_multiple_of(2)).map(|tap| [Some(tap), Some(tap + side)]);
     let neighbours = (lowest..lowest + side - 1).step_by(2).map(|tap| [Some(tap), Some(tap + 1)]);
@@ -43,6 +45,9 @@ pub(super) struct Sliding {
     codes: Codes,
     channels: usize,
     packed: Vec<Line>,
+    /// Takes the place of those weights, where they allow it.
+    #[cfg(target_arch = "x86_64")]
+    short_sums: Option<ShortSums>,
 }
 
 impl Sliding {
@@ -73,12 +78,32 @@ impl Sliding {
                 vector[pairs.len() * lanes + lane] = filter.start(channel, codes.zero) as i32;
             }
         }
-        Some(Self { isa, codes, channels, packed })
+        Some(Self {
+            isa,
+            codes,
+            channels,
+            packed,
+            #[cfg(target_arch = "x86_64")]
+            short_sums: ShortSums::new(isa, filter, codes, window),
+        })
+    }
+
+    pub fn has_short_sums(&self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return self.short_sums.is_some();
+        #[cfg(not(target_arch = "x86_64"))]
+        false
     }
 
     /// # Safety
     /// Nothing else may use these pixels of `sink` meanwhile.
     pub unsafe fn work(&self, window: &Window, x: &[u8], pixels: Range<usize>, sink: &Sink<'_>, scratch: &mut Scratch) {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(short_sums) = &self.short_sums {
+            let slide = |stretch: &Stretch<'_, u8>, columns, sums: &mut [i32]| short_sums.slide(stretch, columns, sums);
+            // SAFETY: the caller's promise is passed on.
+            return unsafe { self.work_with(slide, window, x, pixels, sink, scratch) };
+        }
         // SAFETY: the caller's promise is passed on.
         unsafe {
             match self.codes.storage {
@@ -113,7 +138,25 @@ impl Sliding {
         sink: &Sink<'_>,
         scratch: &mut Scratch,
     ) {
-        let (line_len, lanes) = (window.input[1] * self.channels, self.isa.lanes());
+        let slide = |stretch: &Stretch<'_, T>, columns, sums: &mut [i32]| match window.kernel[0] {
+            3 => self.slide::<T, 3>(stretch, columns, sums),
+            _ => self.slide::<T, MAX_SIDE>(stretch, columns, sums),
+        };
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.work_with(slide, window, x, pixels, sink, scratch) }
+    }
+
+    /// `slide` writes a row of sums of some channels for each pixel of a stretch.
+    unsafe fn work_with<T: Code>(
+        &self,
+        slide: impl Fn(&Stretch<'_, T>, Range<usize>, &mut [i32]),
+        window: &Window,
+        x: &[T],
+        pixels: Range<usize>,
+        sink: &Sink<'_>,
+        scratch: &mut Scratch,
+    ) {
+        let line_len = window.input[1] * self.channels;
         let most_pixels = (BLOCK_SUMS / self.channels).max(32).min(window.output[1]);
         let most_channels = (BLOCK_SUMS / most_pixels).next_multiple_of(UNIT);
         let sums_len = most_pixels * (most_channels + UNIT).min(self.channels);
@@ -124,12 +167,8 @@ impl Sliding {
             while first < self.channels {
                 // A few channels that are left over join the last block.
                 let end =
-                    if first + most_channels + lanes <= self.channels { first + most_channels } else { self.channels };
-                let columns = first..end;
-                match window.kernel[0] {
-                    3 => self.slide::<T, 3>(stretch, columns, sums),
-                    _ => self.slide::<T, MAX_SIDE>(stretch, columns, sums),
-                }
+                    if first + most_channels + MAX_LANES <= self.channels { first + most_channels } else { self.channels };
+                slide(stretch, first..end, sums);
                 // SAFETY: the caller owns these pixels.
                 unsafe {
                     sink.write(Block { rows: stretch.pixels.clone(), columns: first..end, stride: end - first }, sums)

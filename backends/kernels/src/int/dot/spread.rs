@@ -1,4 +1,4 @@
-//! Tiles for VNNI whose operands are spread out: two panels at once, and rows that are the lines of a window.
+//! Tiles whose operands are spread out: two panels at once, and rows that are the lines of a window.
 
 use std::array::from_mut;
 
@@ -83,21 +83,26 @@ unsafe fn tiles_of<D: Dot, const R: usize, const V: usize, const P: usize>(
                             }
                         }
                     }
-                    // A row at a time, which holds only one register of `x`.
-                    for (row, x) in rows(x, offsets).into_iter().enumerate() {
-                        for (panel, sums) in sums.iter_mut().enumerate() {
-                            D::step(from_mut(&mut sums[row]), [x], weights.wrapping_add(panel * apart));
+                    if P == 1 {
+                        D::step(&mut sums[0], rows(x, offsets), weights);
+                    } else {
+                        // A row at a time, which holds only one register of `x`.
+                        for (row, x) in rows(x, offsets).into_iter().enumerate() {
+                            for (panel, sums) in sums.iter_mut().enumerate() {
+                                D::step(from_mut(&mut sums[row]), [x], weights.wrapping_add(panel * apart));
+                            }
                         }
                     }
                     (x, weights) = (x.add(D::X_BYTES).map_addr(opaque), weights.add(step_bytes));
                 }
                 line = line.wrapping_add(spread.line_stride);
             }
-            for (panel, sums) in sums.iter().enumerate() {
-                for (index, &sums) in sums.iter().enumerate() {
-                    let out = job.sums.add((*row + index) * job.sums_stride + panel * V * D::LANES);
-                    out.cast::<[D::Sums; V]>().write_unaligned(sums);
+            let (mut out, stride) = (job.sums.add(*row * job.sums_stride), job.sums_stride);
+            for index in 0..R {
+                for (panel, sums) in sums.iter().enumerate() {
+                    out.cast::<[D::Sums; V]>().add(panel).write_unaligned(sums[index]);
                 }
+                out = out.wrapping_add(stride);
             }
             *row += R;
         }

@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 use bytemuck::{Zeroable, cast};
 use vector::{Vector, vectors};
 
-use super::{Dot, Form, Job, Kernel, panel};
+use super::{Dot, Form, Job, Kernel, RunSpread, Spread, panel, spread};
 use crate::Isa;
 use crate::int::limit::{Extra, LANES, Limit};
 use crate::int::panels::Rows;
@@ -93,12 +93,13 @@ macro_rules! kernels {
 }
 
 /// The rates were measured on Zen 3, whose additions and shuffles have ports of their own.
-static AVX2: [Kernel; 8] = {
+static AVX2: [Kernel; 9] = {
     let [fours, pairs, shuffled_fours, shuffled_pairs, words, widened, sixteens] =
         kernels!("avx2", __m256i, run_256, ROWS_256, 1.0, [106.0, 88.0]);
     let crossed =
         Kernel { name: "avx2 crossed", rate: 80.0, row_terms: Some(row_terms), run: run_256::<Crossed>, ..words };
-    [fours, pairs, shuffled_fours, shuffled_pairs, crossed, words, widened, sixteens]
+    let short = Kernel { step: 2, rows: ROWS_512, rate: 71.0, run: run_short, ..words };
+    [fours, pairs, shuffled_fours, shuffled_pairs, crossed, words, widened, sixteens, short]
 };
 
 /// The narrower kernels are for layers of few columns. The rates are Skylake's, where two ports run all instructions on
@@ -110,6 +111,21 @@ static AVX512: [[Kernel; 7]; 2] = [
 
 pub(super) fn kernels(isa: Isa) -> &'static [Kernel] {
     if isa.has_avx512() { AVX512.as_flattened() } else { &AVX2 }
+}
+
+pub(super) fn spread(kernel: &'static Kernel) -> Option<(RunSpread, bool)> {
+    std::ptr::eq(kernel, &AVX2[AVX2.len() - 1]).then_some((run_spread, false))
+}
+
+#[target_feature(enable = "avx2")]
+unsafe fn run_spread(job: &Job<'_>, spread: &Spread<'_>) {
+    // SAFETY: the caller vouches for the job.
+    unsafe { spread::panels::<ShortWords, ROWS_512, false>(job, spread) }
+}
+
+unsafe fn run_short(job: &Job<'_>) {
+    // SAFETY: the caller vouches for the job.
+    unsafe { run_spread(job, &Spread { lines: 1, line_stride: 0, twin: None }) }
 }
 
 #[target_feature(enable = "avx2")]
@@ -150,6 +166,30 @@ impl<T: Vector, const WIDEN: bool> Dot for Words<T, WIDEN> {
                     for (sum, weights) in sums.iter_mut().zip(weights) {
                         *sum = sum.add_words(x, weights);
                     }
+                }
+            }
+        }
+    }
+}
+
+/// Half a step of [`Words`], which wastes less on the lines of a window of few channels.
+struct ShortWords;
+
+impl Dot for ShortWords {
+    type Sums = __m256i;
+    const LANES: usize = 8;
+    const X_BYTES: usize = 4;
+    const WEIGHT_BYTES: usize = 32;
+
+    #[inline(always)]
+    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[__m256i; V]; R], x: [*const u8; R], w: *const u8) {
+        // SAFETY: a step has one group of weights, and two words in each row.
+        unsafe {
+            let weights = vectors::<_, V>(w, 0);
+            for (sums, x) in sums.iter_mut().zip(x) {
+                let x = __m256i::broadcast(x);
+                for (sum, weights) in sums.iter_mut().zip(weights) {
+                    *sum = sum.add_words(x, weights);
                 }
             }
         }
