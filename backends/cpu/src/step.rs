@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use qcc_backend::{Error, StepProfile};
 use qcc_ir::{NodeId, OpError, Tensor, Value};
+use qcc_kernels::Window;
 use qcc_kernels::pool::{Pool, Scratch};
 
 use crate::context::Context;
@@ -53,23 +54,38 @@ pub(crate) trait TensorStep: Send {
     fn run(&mut self, reads: &[Tensor], resources: &mut Resources) -> Result<Vec<Tensor>, Error>;
 }
 
+/// A step that takes its window, and the place of the window's first result among all the step's pixels.
+pub(crate) type Windowed = dyn Fn(&Window, usize, Io<'_, '_>) + Send + Sync;
+
 /// A step for one set of sizes.
 #[derive(Clone)]
 pub(crate) struct Bound {
     /// The name in profiles.
     pub kernel: Cow<'static, str>,
     pub step: Arc<dyn Step>,
+    /// The same step, for any band of lines of its first operand and its result.
+    pub windowed: Option<Arc<Windowed>>,
     pub macs: u64,
 }
 
 impl Bound {
     pub fn new(kernel: impl Into<Cow<'static, str>>, step: impl Step) -> Self {
-        Self { kernel: kernel.into(), step: Arc::new(step), macs: 0 }
+        Self { kernel: kernel.into(), step: Arc::new(step), windowed: None, macs: 0 }
     }
 
     /// A step that cannot fail.
     pub fn from_fn(kernel: impl Into<Cow<'static, str>>, step: impl Fn(Io<'_, '_>) + Send + Sync + 'static) -> Self {
         Self::new(kernel, step)
+    }
+
+    /// A step over `window` that a chain can also run in bands.
+    pub fn windowed(
+        kernel: impl Into<Cow<'static, str>>,
+        window: Window,
+        step: impl Fn(&Window, usize, Io<'_, '_>) + Send + Sync + 'static,
+    ) -> Self {
+        let step = Arc::new(step);
+        Self { windowed: Some(step.clone()), ..Self::from_fn(kernel, move |io| step(&window, 0, io)) }
     }
 
     pub fn macs(self, macs: usize) -> Self {
@@ -98,12 +114,22 @@ pub(crate) struct Planned {
     /// Values that the step takes to be as long as its result, which symbolic shapes may not prove.
     pub unbroadcast: Vec<Value>,
     pub takes_empty_operands: bool,
+    /// Whether the step will be [windowed](Bound::windowed), if it is a convolution or a max pool.
+    pub takes_bands: bool,
 }
 
 impl Planned {
     pub fn of(work: Work, reads: impl IntoIterator<Item = Value>) -> Self {
         let reads = reads.into_iter().collect();
-        Self { work, reads, shown_as: None, suffix: "", unbroadcast: Vec::new(), takes_empty_operands: false }
+        Self {
+            work,
+            reads,
+            shown_as: None,
+            suffix: "",
+            unbroadcast: Vec::new(),
+            takes_empty_operands: false,
+            takes_bands: false,
+        }
     }
 
     /// A step that serves every size, and cannot fail.
@@ -135,6 +161,10 @@ impl Planned {
     pub fn without_broadcasting(mut self, values: impl IntoIterator<Item = Value>) -> Self {
         self.unbroadcast.extend(values);
         self
+    }
+
+    pub fn taking_bands(self) -> Self {
+        Self { takes_bands: true, ..self }
     }
 
     pub fn taking_empty_operands(self) -> Self {

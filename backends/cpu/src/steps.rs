@@ -1,6 +1,7 @@
 //! The steps, one file for each kind of layer.
 
 pub(crate) mod activation;
+pub(crate) mod chain;
 pub(crate) mod control;
 pub(crate) mod elementwise;
 pub(crate) mod fake_quant;

@@ -5,10 +5,10 @@
 #![allow(unsafe_code)]
 
 mod activation;
-mod chain;
 mod conv;
 mod conv_transpose;
 mod depthwise;
+mod few_columns;
 mod finish;
 mod matmul;
 pub(crate) mod pack;
@@ -17,7 +17,6 @@ mod tile;
 mod weight_gradient;
 
 pub use activation::Activation;
-pub use chain::Chain;
 pub use conv::Conv;
 pub use conv_transpose::ConvTranspose;
 pub use finish::{Finish, Store};

@@ -1,6 +1,7 @@
 //! SIMD kernels over slices, and the thread pool, for the CPU back end of qcc.
 
 mod border;
+pub mod chain;
 mod depthwise;
 pub mod elementwise;
 pub mod float;

@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-pub use scratch::{Carver, Scratch};
+pub use scratch::{Carver, Scratch, Worker};
 pub use tile::Tile;
 
 /// How long an idle worker spins before it sleeps: longer than the gaps between a network's layers.

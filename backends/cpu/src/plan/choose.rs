@@ -51,7 +51,7 @@ pub(super) fn choose(cx: &Context<'_>, id: NodeId) -> Planned {
     if cx.graph.results(id).iter().all(|&result| cx.fixed_len(result) == Some(0)) {
         return Planned::from_fn("nothing", steps::reference::reads(cx, id), |_| {}).taking_empty_operands();
     }
-    if let Some(planned) = offer(cx, id) {
+    if let Some(planned) = offer(cx, id).and_then(|last| steps::chain::plan(cx, id, last, offer)) {
         return planned;
     }
     if cx.is_open(id) {

@@ -1,12 +1,10 @@
 //! Float convolutions and matrix products, with any residual add and activation fused.
 
-mod chain;
-
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use qcc_ir::ops::{Conv, ConvTranspose, ConvWeightGradient, MatMul, Transpose};
-use qcc_ir::{Clamp, ElemType, NodeId, OpError, Tensor, Value, for_each_offset};
+use qcc_ir::{Clamp, ElemType, NodeId, Tensor, Value, for_each_offset};
 use qcc_kernels::float::{self, Activation, ConvShape, Finish, Matrices};
 use qcc_kernels::pool::{Pool, Scratch};
 use qcc_kernels::{Isa, Window, broadcast_strides};
@@ -15,7 +13,7 @@ use super::numbers;
 use super::product::Residual;
 use crate::context::Context;
 use crate::sizes::Sizes;
-use crate::step::{Bound, Io, Planned, Step};
+use crate::step::{Bound, Io, Planned};
 use crate::weights::Layout;
 
 enum Kernel {
@@ -36,7 +34,6 @@ struct Choice {
 /// Reads the data, then the weights unless they are packed, then any bias, then any residual.
 struct Layer {
     isa: Isa,
-    kernel: Kernel,
     packed: Option<Arc<Scratch>>,
     has_bias: bool,
     clamp: Clamp,
@@ -62,29 +59,36 @@ pub(super) fn plan_activated(
     if !is_product || cx.graph.ty(data).elem != ElemType::F32 {
         return None;
     }
-    if let Some(planned) = chain::plan(cx, id, residual, activation.as_deref()) {
-        return Some(planned);
-    }
     let packs_in_each_run = cx.analysis.cpu.spares_memory && cx.graph.constant(weights).is_some();
     let (clamp, is_packed) = (node.op().fused_clamp()?, cx.is_constant(weights) && !packs_in_each_run);
     let data = untransposed(cx, id).unwrap_or(data);
     let reads = [Some(data), (!is_packed).then_some(weights), bias, residual.map(|residual| residual.addend)];
     let residual_clamp = residual.map(|residual| residual.clamp);
-    cx.planned(id, reads.into_iter().flatten(), move |sizes| {
+    let planned = cx.planned(id, reads.into_iter().flatten(), move |sizes| {
         let Choice { kernel, name, layout, macs } =
             conv(sizes, id).or_else(|| conv_transpose(sizes, id)).or_else(|| matmul(sizes, id))?;
         let packed = if is_packed { Some(kernel.packed(sizes, weights, layout)?) } else { None };
-        let step = Layer {
+        let layer = Layer {
             isa: sizes.isa,
-            kernel,
             packed,
             has_bias: bias.is_some(),
             clamp,
             residual_clamp,
             activation: activation.clone(),
         };
-        Some(Bound::new(name, step).macs(macs))
-    })
+        let bound = match kernel {
+            Kernel::Conv(conv) => {
+                let ConvShape { window, outputs, .. } = conv.shape();
+                Bound::windowed(name, window, move |&window, first_pixel, io| {
+                    let kernel = Kernel::Conv(float::Conv::new(ConvShape { window, ..conv.shape() }));
+                    layer.run(&kernel, first_pixel * outputs, io);
+                })
+            }
+            kernel => Bound::from_fn(name, move |io| layer.run(&kernel, 0, io)),
+        };
+        Some(bound.macs(macs))
+    })?;
+    Some(if is_packed { planned.taking_bands() } else { planned })
 }
 
 /// What the left operand of a matmul is the transpose of.
@@ -224,32 +228,32 @@ impl Kernel {
     }
 }
 
-impl Step for Layer {
-    fn run(&self, Io { inputs, outputs, workspace, pool }: Io<'_, '_>) -> Result<(), OpError> {
+impl Layer {
+    /// The results start at element `first` of the residual.
+    fn run(&self, kernel: &Kernel, first: usize, Io { inputs, outputs, workspace, pool }: Io<'_, '_>) {
         let mut inputs = inputs.iter().map(|bytes| cast_slice::<u8, f32>(bytes));
         let mut next = || inputs.next().expect("the step reads what it planned to");
-        let (data, packed_len) = (next(), self.kernel.packed_len());
+        let (data, packed_len) = (next(), kernel.packed_len());
         let unpacked_len = if self.packed.is_some() { 0 } else { packed_len };
-        let workspace = workspace.slice::<f32>(unpacked_len + self.kernel.workspace_len());
+        let workspace = workspace.slice::<f32>(unpacked_len + kernel.workspace_len());
         let (room, workspace) = workspace.split_at_mut(unpacked_len);
         let packed = match &self.packed {
             Some(packed) => packed.view(packed_len),
             None => {
-                self.kernel.pack(next(), room, pool);
+                kernel.pack(next(), room, pool);
                 room
             }
         };
         let finish = Finish {
             bias: self.has_bias.then(&mut next),
             clamp: [self.clamp.min, self.clamp.max],
-            residual: self.residual_clamp.map(|clamp| (next(), [clamp.min, clamp.max])),
+            residual: self.residual_clamp.map(|clamp| (&next()[first..], [clamp.min, clamp.max])),
         };
         let (store, out) = (finish.then(self.activation.as_deref()), cast_slice_mut(outputs[0]));
-        match &self.kernel {
+        match kernel {
             Kernel::Conv(conv) => conv.run(self.isa, [data, packed], store, out, workspace, pool),
             Kernel::ConvTranspose(conv, _) => conv.run(self.isa, [data, packed], store, out, workspace, pool),
             Kernel::MatMul(matmul) => matmul.run(self.isa, [data, packed], finish, out, pool),
         }
-        Ok(())
     }
 }

@@ -194,7 +194,8 @@ impl Layer {
             return None;
         }
         let packing = Packing::new(cx, self.data);
-        cx.planned(id, [self.data].into_iter().chain(self.addend), move |sizes| {
+        let addend_pixel = self.addend.map_or(0, |addend| outputs * cx.graph.ty(addend).elem.dtype().size());
+        let planned = cx.planned(id, [self.data].into_iter().chain(self.addend), move |sizes| {
             let window = window(sizes)?;
             let conv = packing.for_window(window, |typical @ Window { stride, dilation, .. }| {
                 let class = SizeClass::of(sizes.isa, &typical, channels, groups);
@@ -207,12 +208,15 @@ impl Layer {
                 })
             })?;
             let requantizer = self.requantizer.clone();
-            let bound = Bound::from_fn(Option::as_ref(&conv)?.name(), move |io| {
-                let (conv, residual) = (Option::as_ref(&conv).expect("it has a name"), io.inputs.get(1).copied());
-                conv.run(&window, io.inputs[0], &requantizer, residual.unwrap_or_default(), io.outputs[0], io.pool);
+            let bound = Bound::windowed(Option::as_ref(&conv)?.name(), window, move |window, first_pixel, io| {
+                let (conv, addend) = (Option::as_ref(&conv).expect("it has a name"), io.inputs.get(1).copied());
+                let addend =
+                    &addend.unwrap_or_default()[first_pixel * addend_pixel..][..window.output_pixels() * addend_pixel];
+                conv.run(window, io.inputs[0], &requantizer, addend, io.outputs[0], io.pool);
             });
             Some(bound.macs(window.output_pixels() * sizes.len(self.weights)))
-        })
+        });
+        planned.map(Planned::taking_bands)
     }
 }
 

@@ -15,10 +15,11 @@ use crate::step::{Bound, Planned};
 
 pub(crate) fn plan(cx: &Context<'_>, id: NodeId) -> Option<Planned> {
     let x = cx.graph[id].operand(0).filter(|_| cx.graph[id].is::<MaxPool>() || cx.graph[id].is::<AvgPool>())?;
-    cx.planned(id, [x], move |sizes| match sizes.graph[id].op_as() {
+    let planned = cx.planned(id, [x], move |sizes| match sizes.graph[id].op_as() {
         Some(op) => bind_max(sizes, id, op),
         None => bind_average(sizes, id, sizes.graph[id].op_as()?),
-    })
+    });
+    planned.map(Planned::taking_bands)
 }
 
 fn bind_max(cx: &Sizes<'_>, id: NodeId, op: &MaxPool) -> Option<Bound> {
@@ -30,8 +31,8 @@ fn bind_max(cx: &Sizes<'_>, id: NodeId, op: &MaxPool) -> Option<Bound> {
     let sees_data =
         (0..height).map(|row| row * width).chain(0..width).all(|pixel| geometry.taps(pixel).next().is_some());
     sees_data.then(|| {
-        Bound::from_fn("max pool", move |io| {
-            max_pool(isa, &window, geometry.channels, storage, io.inputs[0], io.outputs[0], io.pool);
+        Bound::windowed("max pool", window, move |window, _, io| {
+            max_pool(isa, window, geometry.channels, storage, io.inputs[0], io.outputs[0], io.pool);
         })
     })
 }

@@ -1,7 +1,6 @@
 //! Steps that do the work of several nodes.
 
 use fastrand::Rng;
-use qcc_cpu::Isa;
 use qcc_ir::testing::{Tolerance, seeded_inputs};
 use qcc_ir::{DType, Graph, Tensor};
 
@@ -77,7 +76,7 @@ fn a_mobile_block_on_large_images_runs_in_bands() {
              %b = conv(%bent, %wb, %bias) {{{attributes}, groups=40, clamp=[0.0, 6.0]}}\n%c = conv(%b, %wc)\n{last}"
         ));
         let kernels = check(&graph);
-        assert!(kernels[0].starts_with("f32 chain") || (side == 5 && Isa::best() == Isa::PORTABLE), "{kernels:?}");
+        assert!(kernels[0].starts_with("chain of f32 conv; f32 depthwise"), "{kernels:?}");
     }
 }
 
@@ -90,7 +89,38 @@ fn a_first_layer_and_two_depthwise_ones_run_in_one_chain() {
              %a = conv(%x, %wa) {{{first}}}\n%b = conv(%a, %wb) {{padding=[1, 1, 1, 1], groups=40}}
              %c = conv(%b, %wc)\n%y = conv(%c, %wb) {{padding=[1, 1, 1, 1], stride=[2, 2], groups=40}}"
         ));
-        assert_eq!(check(&graph), ["f32 chain"]);
+        assert_eq!(check(&graph), ["chain of f32 conv; f32 depthwise; f32 conv; f32 depthwise"]);
+    }
+}
+
+#[test]
+fn integer_layers_a_residual_and_a_pool_run_in_one_chain() {
+    for grid in ["q<u8, 0.05, 3>", "q<i16, 0.0002, -700>"] {
+        let graph = parse(&format!(
+            "%x = input : q<u8, 0.01, 128>[2,131,127,3]\n%r = input : {grid}[2,131,127,32]
+             %wa = const : q<i8, 0.008, 0>[32,3,3,3] = seeded(1)\n%wb = const : q<i8, 0.004, 0>[32,3,3,1] = seeded(2)
+             %a = conv(%x, %wa) {{padding=[1, 1, 1, 1], clamp=[0.0, 6.0]}} : {grid}[2,131,127,32]
+             %b = conv(%a, %wb) {{padding=[1, 1, 1, 1], groups=32}} : {grid}[2,131,127,32]
+             %c = add(%b, %r) : {grid}[2,131,127,32]
+             %y = max_pool(%c) {{kernel=[3, 3], stride=[2, 2], padding=[1, 1, 1, 1]}}"
+        ));
+        let kernels = check(&graph);
+        assert!(
+            matches!(&kernels[..], [only] if only.starts_with("chain of") && only.ends_with("max pool")),
+            "{kernels:?}"
+        );
+    }
+}
+
+#[test]
+fn a_head_of_few_channels_takes_its_bias_residual_and_activation() {
+    for (inputs, outputs) in [(32, 1), (48, 2), (80, 3)] {
+        let kernels = check(&parse(&format!(
+            "%x = input : f32[2,9,11,{inputs}]\n%r = input : f32[2,9,11,{outputs}]
+             %w = const : f32[{outputs},1,1,{inputs}] = seeded(1)\n%bias = const : f32[{outputs}] = seeded(2)
+             %a = conv(%x, %w, %bias) {{clamp=[-2.0, 6.0]}}\n%b = add(%a, %r)\n%y = silu(%b)"
+        )));
+        assert_eq!(kernels, ["f32 conv + add + activation"]);
     }
 }
 

@@ -1,12 +1,14 @@
 //! Float convolution.
 
 use super::Store;
+use super::few_columns::multiply as multiply_few;
 use super::pack::{pack, packed_len};
 use super::product::{Nest, Product};
-use super::{ConvShape, depthwise};
+use super::{ConvShape, depthwise, few_columns};
 use crate::Border;
 use crate::Isa;
 use crate::pool::Pool;
+use crate::simd::{MAX_LANES, dispatch};
 
 /// A planned convolution of channels-last images.
 #[derive(Clone, Debug)]
@@ -38,6 +40,11 @@ impl Conv {
         Self { shape, border, product }
     }
 
+    /// What was planned.
+    pub fn shape(&self) -> ConvShape {
+        self.shape
+    }
+
     fn group_len(&self) -> usize {
         packed_len(self.product.depth.len(), self.product.columns)
     }
@@ -67,22 +74,12 @@ impl Conv {
         if self.shape.is_depthwise() { 0 } else { self.border.workspace_len() }
     }
 
-    pub(super) fn nanos(&self) -> usize {
-        if self.shape.is_depthwise() { depthwise::nanos(&self.shape) } else { self.shape.groups * self.product.nanos() }
-    }
-
-    /// [`Self::run`] on this thread, for a convolution of one group.
-    pub(super) fn run_here(
-        &self,
-        isa: Isa,
-        [images, packed]: [&[f32]; 2],
-        store: Store<'_>,
-        out: &mut [f32],
-        workspace: &mut [f32],
-    ) {
-        let framed = &mut workspace[..self.border.workspace_len()];
-        self.border.write_rows(images, 0.0, 0, framed);
-        self.product.run(isa, [if framed.is_empty() { images } else { framed }, packed], store, out, None);
+    fn has_few_columns(&self) -> bool {
+        let ConvShape { window, inputs, outputs, groups } = self.shape;
+        let is_matrix =
+            window.taps() == 1 && window.stride == [1, 1] && window.pad == [0, 0] && window.input == window.output;
+        let has_vectors = few_columns::DEPTHS.contains(&inputs) && inputs.is_multiple_of(MAX_LANES);
+        is_matrix && groups == 1 && has_vectors && outputs <= few_columns::MOST_COLUMNS
     }
 
     /// Convolves `images` with `packed` weights.
@@ -98,6 +95,13 @@ impl Conv {
         let store: Store<'_> = store.into();
         if self.shape.is_depthwise() {
             return depthwise::forward(isa, &self.shape, [images, packed], store, out, pool);
+        }
+        if self.has_few_columns() {
+            let ConvShape { inputs, outputs, .. } = self.shape;
+            return pool.rows(out, outputs, images.len() * outputs / 16, |first, out, _| {
+                let (left, store) = (&images[first * inputs..], store.skip(first * outputs, 0));
+                dispatch!(narrow isa, multiply_few([left, packed], [inputs, outputs], store, out))
+            });
         }
         let (images, [inputs, outputs]) = (self.border.apply(images, 0.0, workspace, pool), self.shape.group());
         for group in 0..self.shape.groups {

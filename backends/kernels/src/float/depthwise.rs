@@ -21,7 +21,7 @@ const STORED_PIXELS: usize = 32;
 /// The floats of each input line that a sliding window reads before it goes on to the next channels.
 const STRETCH_FLOATS: usize = 2048;
 
-pub(super) fn nanos(shape: &ConvShape) -> usize {
+fn nanos(shape: &ConvShape) -> usize {
     shape.window.output_pixels() * shape.window.taps() * shape.outputs / 8
 }
 
@@ -64,7 +64,7 @@ pub(super) fn forward(
     pool.chunks(out, share * channels, |task, out, scratch| {
         let first = task * share;
         let pixels = first..first + out.len() / channels;
-        if slides(isa, &shape.window) {
+        if suits(isa, &shape.window) && takes(&shape.window) {
             let spare = scratch.slice(shape.window.input[1] * channels);
             return slide_over(isa, &shape.window, [images, weights], store, pixels, out, spare);
         }
@@ -76,13 +76,8 @@ pub(super) fn forward(
     });
 }
 
-/// Whether [`slide_over`] takes this window.
-pub(super) fn slides(isa: Isa, window: &Window) -> bool {
-    suits(isa, window) && takes(window)
-}
-
 /// Writes the output pixels `pixels`, and no others, to `out`. `spare` is as long as a line of the input.
-pub(super) fn slide_over(
+fn slide_over(
     isa: Isa,
     window: &Window,
     [images, weights]: [&[f32]; 2],

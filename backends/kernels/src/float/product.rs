@@ -192,7 +192,7 @@ impl Product {
         let (isa, checked) = (isa.for_lanes(self.columns), self.checked(operands, store, out));
 
         // Cutting the larger operand spares each thread from reading all of it.
-        let unit = if isa.has_avx512() { MAX_ROWS } else { 6 };
+        let unit = if isa.has_avx512() && self.columns < 4 * PANEL { MAX_ROWS } else { 6 };
         let (tasks, tiles) = (pool.as_ref().map_or(1, |pool| pool.tasks_for(self.nanos())), rows.div_ceil(unit));
         let across = if self.columns > rows { tasks.min(panels) } else { (tasks / tiles).clamp(1, panels) };
         let down = (tasks / across).clamp(1, tiles);
@@ -290,9 +290,7 @@ impl Band<'_> {
         let ahead_by = (2 * PANEL * size_of::<f32>()) >> tiles_per_panel;
         let share = pass.depth.runs * pass.depth.run_len * ahead_by / 2;
         while !columns.is_empty() {
-            // A last tile of one vector would be slow, so four are cut in halves.
-            let left = columns.len().div_ceil(S::LANES);
-            let vectors = if left == 4 { full_width.min(2) } else { left.min(full_width) };
+            let [full_height, vectors] = tile::fitting::<S>(columns.len().div_ceil(S::LANES));
             let (stride, width) = (vectors * S::LANES, columns.len().min(vectors * S::LANES));
             let right = job.right[columns.start / PANEL * panel_len + pass.skipped * PANEL..].as_ptr();
             let next = right.wrapping_add(stride.div_ceil(PANEL) * panel_len);

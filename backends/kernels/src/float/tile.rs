@@ -5,7 +5,7 @@ use crate::simd::{Floats, Simd, opaque, prefetch};
 
 /// The most rows and columns of any tile.
 pub(super) const MAX_ROWS: usize = 8;
-pub(super) const MAX_COLUMNS: usize = 3 * PANEL;
+pub(super) const MAX_COLUMNS: usize = 4 * PANEL;
 
 /// Tiles with fewer rows than this would only wait on their own sums.
 pub(super) const MIN_ROWS: usize = 4;
@@ -17,9 +17,20 @@ pub(super) struct Sums(pub [f32; MAX_ROWS * MAX_COLUMNS]);
 /// The rows and the vectors of a full tile, whose sums take three quarters of the registers.
 pub(super) const fn size<S: Simd>() -> [usize; 2] {
     match S::REGISTERS {
-        32.. => [8, 3],
+        32.. => [6, 4],
         16.. => [6, 2],
         _ => [MIN_ROWS, 1],
+    }
+}
+
+/// The rows and the vectors of the next tile, when this many `vectors` are left.
+#[inline(always)]
+pub(super) fn fitting<S: Simd>(vectors: usize) -> [usize; 2] {
+    match (size::<S>(), vectors) {
+        // A last tile of one vector would be slow.
+        ([_, 4], 5) => [MAX_ROWS, 3],
+        ([_, 4], 1..=3) => [MAX_ROWS, vectors],
+        ([rows, most], _) => [rows, most.min(vectors)],
     }
 }
 
@@ -96,8 +107,10 @@ impl Tile<'_> {
                 )
             };
         }
-        if const { size::<S>()[1] == 3 } {
+        if const { size::<S>()[1] == 4 } {
             match (rows > MIN_ROWS, vectors) {
+                (true, 4) => tile!(6, 4),
+                (false, 4) => tile!(MIN_ROWS, 4),
                 (true, 3) => tile!(8, 3),
                 (true, 2) => tile!(8, 2),
                 (true, _) => tile!(8, 1),

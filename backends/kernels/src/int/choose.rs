@@ -26,7 +26,14 @@ pub(super) struct Choice {
 }
 
 /// The fastest way that is exact for these operands. `narrow` says that every result fits an `i32`.
-pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, window: &Window, class: SizeClass, narrow: bool) -> Choice {
+pub(super) fn choose(
+    isa: Isa,
+    filter: &Filter<'_>,
+    codes: Codes,
+    window: &Window,
+    class: SizeClass,
+    narrow: bool,
+) -> Choice {
     let (depth, columns) = (filter.depth(), filter.outputs / filter.groups);
     let [least, greatest] = filter.extremes();
     let byte_codes = codes.storage.size() == 1;
@@ -56,7 +63,12 @@ pub(super) fn choose(isa: Isa, filter: &Filter<'_>, codes: Codes, window: &Windo
         }
         _ => choice.row_nanos,
     };
-    let choice = |kernel, extra_share| Choice { kernel, in_place: in_place(kernel), row_nanos: row_nanos(kernel, extra_share), extra_share };
+    let choice = |kernel, extra_share| Choice {
+        kernel,
+        in_place: in_place(kernel),
+        row_nanos: row_nanos(kernel, extra_share),
+        extra_share,
+    };
     let mut best: Option<Choice> = None;
     for kernel in exact {
         // Counting extras takes a while, so it is left out where none at all would not help.

@@ -119,7 +119,8 @@ fn copy<S: Simd>(
         }
         if has_pixels {
             let first = (image * height + window.source(0, top, tap)) * width + inside.start - window.pad[1];
-            let (codes, out) = (&x[first * lines.source_pixel..][..inside.len() * lines.source_pixel], &mut out[within]);
+            let (codes, out) =
+                (&x[first * lines.source_pixel..][..inside.len() * lines.source_pixel], &mut out[within]);
             if lines.source_pixel == lines.pixel {
                 copy_flipped::<S, false>(simd, codes, flips, out);
             } else {
@@ -133,7 +134,8 @@ fn copy<S: Simd>(
 #[inline(always)]
 fn copy_flipped<S: Simd, const WIDEN: bool>(simd: S, codes: &[u8], flips: i32, out: &mut [u8]) {
     let (vector, flips) = (size_of::<S::I>(), simd.splat_int(flips));
-    let (mut outs, mut chunks) = (out.chunks_exact_mut(vector), codes.chunks_exact(if WIDEN { vector / 2 } else { vector }));
+    let (mut outs, mut chunks) =
+        (out.chunks_exact_mut(vector), codes.chunks_exact(if WIDEN { vector / 2 } else { vector }));
     for (out, codes) in outs.by_ref().zip(chunks.by_ref()) {
         let codes = if WIDEN { simd.load_words(codes) } else { bytemuck::pod_read_unaligned(codes) };
         simd.store_ints_part(simd.xor(codes, flips), out);

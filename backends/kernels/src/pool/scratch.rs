@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Pool;
+
 const LINE: usize = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -10,7 +12,19 @@ struct Line([u8; LINE]);
 
 /// A buffer that only grows. It holds whatever its last user left there.
 #[derive(Default)]
-pub struct Scratch(Vec<Line>);
+pub struct Scratch {
+    lines: Vec<Line>,
+    worker: Option<Box<Worker>>,
+}
+
+/// What a task needs to run whole kernels on its own thread.
+#[derive(Debug)]
+pub struct Worker {
+    /// It has no other threads.
+    pub pool: Pool,
+    /// Working memory beside the pool's.
+    pub workspace: Scratch,
+}
 
 impl Scratch {
     /// The bytes that [`Carver::take`] uses up for `len` elements of `T`.
@@ -20,14 +34,14 @@ impl Scratch {
 
     /// Grows to at least `bytes`, which loses the contents.
     pub fn reserve(&mut self, bytes: usize) {
-        if self.0.len() * LINE < bytes {
-            self.0 = bytemuck::zeroed_vec(bytes.div_ceil(LINE));
+        if self.lines.len() * LINE < bytes {
+            self.lines = bytemuck::zeroed_vec(bytes.div_ceil(LINE));
         }
     }
 
     /// A buffer of `bytes` zeros, or `None` if there is no memory for it.
     pub fn try_new(bytes: usize) -> Option<Self> {
-        bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(LINE)).ok().map(Self)
+        bytemuck::allocation::try_zeroed_vec(bytes.div_ceil(LINE)).ok().map(|lines| Self { lines, worker: None })
     }
 
     /// The first `len` elements, growing if need be.
@@ -37,19 +51,27 @@ impl Scratch {
 
     /// The first `len` elements, as [`Self::slice`] left them.
     pub fn view<T: Pod>(&self, len: usize) -> &[T] {
-        &bytemuck::cast_slice(&self.0)[..len]
+        &bytemuck::cast_slice(&self.lines)[..len]
     }
 
     /// Room for several slices, of `bytes` in all (see [`Self::bytes_for`]), growing if need be.
     pub fn carve(&mut self, bytes: usize) -> Carver<'_> {
         self.reserve(bytes);
-        Carver::new(bytemuck::cast_slice_mut(&mut self.0))
+        Carver::new(bytemuck::cast_slice_mut(&mut self.lines))
+    }
+
+    /// [`Self::carve`], and a worker whose memory is kept as this is.
+    pub fn carve_beside_worker(&mut self, bytes: usize) -> (Carver<'_>, &mut Worker) {
+        self.reserve(bytes);
+        let worker =
+            self.worker.get_or_insert_with(|| Box::new(Worker { pool: Pool::new(1), workspace: Self::default() }));
+        (Carver::new(bytemuck::cast_slice_mut(&mut self.lines)), worker)
     }
 }
 
 impl std::fmt::Debug for Scratch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Scratch({} bytes)", self.0.len() * LINE)
+        write!(f, "Scratch({} bytes)", self.lines.len() * LINE)
     }
 }
 

@@ -299,7 +299,7 @@ fn long_lines_of_few_channels_are_exact() {
         let (channels, storage) = ([rng.usize(1..7), rng.choice([5, 16, 24, 64]).unwrap(), 1], ALL[rng.usize(..4)]);
         Case::new(rng, window, channels, storage)
     });
-    assert_eq!(Isa::best().name().contains("vnni"), names.iter().any(|name| name.ends_with("in place")), "{names:?}");
+    assert_eq!(Isa::best().has_avx2(), names.iter().any(|name| name.ends_with("in place")), "{names:?}");
 }
 
 #[test]
@@ -342,6 +342,34 @@ fn depthwise_convolutions_are_exact() {
         &["depthwise 1x1, avx2", "depthwise sliding, avx2", "depthwise floats, avx2", "depthwise words, avx2"],
     );
     assert!(names.contains("depthwise bytes, portable"));
+}
+
+#[test]
+fn depthwise_sums_are_short_only_while_they_fit_16_bits() {
+    let mut pools = [Pool::new(1), Pool::new(3)];
+    let fitting: [[i16; 9]; 4] = [
+        [64, 0, 1, 64, 64, 0, 0, 64, 0],
+        [-128, 0, 0, 0, -1, 0, 0, 0, -128],
+        [127, -1, 0, -128, 0, 0, 1, 0, 0],
+        [28, -29, 28, -29, 29, 28, -29, 28, 29],
+    ];
+    let too_large = [[64, 0, 2, 64, 64, 0, 0, 64, 0], [65, 0, 0, 64, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 0, -1, -128, 0]];
+    for mut rng in (0..24).map(Rng::with_seed) {
+        let (stride, channels) = (rng.usize(1..=2), rng.usize(16..150));
+        let window = Window { pad: [1, rng.usize(..2)], stride: [stride; 2], ..same_window(rng.usize(1..40)) };
+        let mut case = Case::new(&mut rng, window, [channels; 3], Storage::U8);
+        case.weights = (0..channels).flat_map(|_| rng.choice(fitting).unwrap()).collect();
+        let is_short = rng.u8(..4) > 0;
+        if !is_short {
+            case.weights[9 * rng.usize(..channels)..][..9].copy_from_slice(&rng.choice(too_large).unwrap());
+        }
+        let names = case.check(&mut rng, &mut pools);
+        assert_eq!(
+            names.contains(&"depthwise short sums, avx2".into()),
+            is_short && Isa::best().has_avx2(),
+            "{names:?}"
+        );
+    }
 }
 
 #[test]

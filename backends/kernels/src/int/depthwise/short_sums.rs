@@ -42,7 +42,8 @@ impl ShortSums {
     pub fn new(isa: Isa, filter: &Filter<'_>, codes: Codes, window: &Window) -> Option<Self> {
         let (channels, pairs) = (filter.outputs, pairs(SIDE));
         let suits = !isa.has_avx512() && codes.storage == Storage::U8 && window.kernel == [SIDE; 2];
-        let simd = Avx2::new(isa).filter(|_| suits && channels >= CHANNELS && 255 * filter.greatest_norm() < 1 << 16)?;
+        let simd =
+            Avx2::new(isa).filter(|_| suits && channels >= CHANNELS && 255 * filter.greatest_norm() < 1 << 16)?;
         let mut vectors = vec![Constants::zeroed(); channels.div_ceil(CHANNELS)];
         for (vector, first) in vectors.iter_mut().zip((0..channels).step_by(CHANNELS)) {
             // The last vector overlaps the one before, so that all are full.
@@ -71,7 +72,8 @@ impl ShortSums {
                 for first in columns.clone().step_by(CHANNELS) {
                     let (channel, constants) = (first.min(columns.end - CHANNELS), &self.vectors[first / CHANNELS]);
                     let (padding, out) = (cast([self.zero; 32]), sums[channel - columns.start..].as_mut_ptr());
-                    let mut slider = Words { simd: self.simd, constants: *constants, padding, lowest: padding, out, stride };
+                    let mut slider =
+                        Words { simd: self.simd, constants: *constants, padding, lowest: padding, out, stride };
                     // SAFETY: the assertion covers the channels and the sums.
                     unsafe { stretch.slide::<SIDE>(&mut slider, channel) };
                 }
@@ -158,7 +160,11 @@ impl Slider<SIDE> for Words {
         unsafe {
             // Storing halves costs less than putting them in order.
             _mm256_storeu2_m128i(out.add(2), out, _mm256_add_epi32(_mm256_unpacklo_epi16(sum, zero), cast(first)));
-            _mm256_storeu2_m128i(out.add(3), out.add(1), _mm256_add_epi32(_mm256_unpackhi_epi16(sum, zero), cast(second)));
+            _mm256_storeu2_m128i(
+                out.add(3),
+                out.add(1),
+                _mm256_add_epi32(_mm256_unpackhi_epi16(sum, zero), cast(second)),
+            );
         }
         self.out = self.out.wrapping_add(self.stride);
     }

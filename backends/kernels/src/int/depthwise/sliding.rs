@@ -166,8 +166,11 @@ impl Sliding {
             let mut first = 0;
             while first < self.channels {
                 // A few channels that are left over join the last block.
-                let end =
-                    if first + most_channels + MAX_LANES <= self.channels { first + most_channels } else { self.channels };
+                let end = if first + most_channels + MAX_LANES <= self.channels {
+                    first + most_channels
+                } else {
+                    self.channels
+                };
                 slide(stretch, first..end, sums);
                 // SAFETY: the caller owns these pixels.
                 unsafe {
