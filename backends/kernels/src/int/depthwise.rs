@@ -126,7 +126,7 @@ impl Depthwise {
             ends: &self.ends,
         };
         let all = window.output_pixels();
-        let share = depthwise::task_pixels(window, pool, all * self.outputs * (window.taps() + 9) / 80);
+        let share = depthwise::task_pixels(window, pool, all * self.outputs * (window.taps() + 9) / 32);
         pool.run(all.div_ceil(share), &|task, scratch| {
             let pixels = task * share..all.min((task + 1) * share);
             if let Some(pointwise) = self.pointwise.as_ref().filter(|_| Pointwise::takes(window)) {

@@ -3,12 +3,14 @@
 //! [`stacking`] brings larger windows to that form.
 #![allow(unsafe_code)]
 
+mod source;
 mod stacking;
 mod transform;
 
 use std::ops::Range;
 
 use bytemuck::cast_slice;
+use source::Source;
 use stacking::Stacking;
 use transform::{GREATEST_INPUT, POINTS, RESULT_LIMIT};
 
@@ -20,13 +22,13 @@ use super::split::{Split, pieces};
 use super::store::{Block, Sink};
 use super::{Codes, Filter};
 use crate::pool::{Pool, Scratch};
-use crate::simd::{MAX_LANES, Simd, dispatch};
+use crate::simd::{Simd, dispatch};
 use crate::{Isa, Window};
 
 /// The output channels whose products are transformed together.
 const BLOCK_COLUMNS: usize = 32;
-/// The most tiles of a line that are stored together.
-const STORED_TILES: usize = 4;
+/// The most sums that are stored together: whole tiles of a line.
+const STORED_SUMS: usize = 2048;
 
 pub(super) struct Winograd {
     isa: Isa,
@@ -145,7 +147,8 @@ impl Winograd {
     /// How many tiles to transform at a time: their points should stay in cache, and use each weight many times.
     fn block_tiles(&self) -> usize {
         let tiles: usize = match self.panels.bytes() >> 10 {
-            ..=320 => 28,
+            ..=32 => 32,
+            33..=320 => 28,
             _ => 52,
         };
         tiles.next_multiple_of(self.panels.kernel().rows)
@@ -208,33 +211,35 @@ impl Task<'_> {
         let (room, row) = (most.next_multiple_of(4), inputs.next_multiple_of(2 * input_isa.lanes()));
         let widest = BLOCK_COLUMNS.min(starts.len());
         let (input_stride, product_stride) = (room * row + 32, most * widest + 16);
-        let (sums_len, stacking) = (16 * STORED_TILES * widest, self.winograd.stacking.as_ref());
-        // One patch at a border or, with stacking, the lines under a piece's tiles.
+        let stacking = self.winograd.stacking.as_ref();
         let (stacked, most_lines) =
             (Stacking::window(self.window), 6 * (most.div_ceil(self::tiles(self.window)[1]) + 1));
-        let patch_len = stacking.map_or(POINTS * inputs, |own| own.buffer_len(&stacked, most_lines)) + 2 * MAX_LANES;
+        let copies_len = stacking.map_or(Source::room_len(inputs), |own| own.buffer_len(&stacked, most_lines));
         let mut carver = scratch.carve(
             Scratch::bytes_for::<i16>(POINTS * input_stride)
-                + [POINTS * product_stride, POINTS * room, sums_len]
+                + [POINTS * product_stride, POINTS * room, STORED_SUMS]
                     .map(Scratch::bytes_for::<i32>)
                     .iter()
                     .sum::<usize>()
-                + Scratch::bytes_for::<u8>(patch_len),
+                + Scratch::bytes_for::<u8>(copies_len),
         );
         let mut points = Points { values: carver.take::<i16>(POINTS * input_stride), row, stride: input_stride };
         let (products, terms) = (carver.take(POINTS * product_stride), carver.take::<i32>(POINTS * room));
-        let (sums, patch) = (carver.take(sums_len), carver.take(patch_len));
+        let (sums, copies) = (carver.take(STORED_SUMS), carver.take(copies_len));
 
         let mut held = 0..0;
         for tiles in pieces(tiles, kernel.rows, most) {
-            if let Some(stacking) = stacking {
+            let source = if let Some(stacking) = stacking {
                 let lines = self.stacked_line(tiles.start)..self.stacked_line(tiles.end - 1) + 6;
                 if lines.end > held.end {
-                    stacking.fill(&stacked, self.x, lines.clone(), patch);
+                    stacking.fill(&stacked, self.x, lines.clone(), copies);
                     held = lines;
                 }
-            }
-            dispatch!(input_isa, transform_inputs(self, tiles.clone(), &mut points, &mut *patch, held.start));
+                Source::stacked(copies, held.start, stacked.output, [stacking.pixel_bytes(&stacked), inputs])
+            } else {
+                Source::images(self.window, self.x, inputs, self.winograd.codes, copies)
+            };
+            dispatch!(input_isa, transform_inputs(self, tiles.clone(), &mut points, &source));
             let mut matrices = points.values.chunks_exact(input_stride).zip(terms.chunks_exact_mut(room));
             let rows: [Rows<'_>; POINTS] = std::array::from_fn(|_| {
                 let (words, terms) = matrices.next().expect("one for each point");
@@ -276,37 +281,22 @@ fn transform_inputs<S: Simd>(
     task: &Task<'_>,
     tiles: Range<usize>,
     points: &mut Points<'_, i16>,
-    patch: &mut [u8],
-    first_stacked_line: usize,
+    source: &Source<'_>,
 ) {
-    let (Window { input: [height, width], pad, .. }, Winograd { inputs, codes, .. }) = (*task.window, task.winograd);
-    let stacked = Stacking::window(task.window);
-    let stacked_pixel = task.winograd.stacking.as_ref().map(|stacking| stacking.pixel_bytes(&stacked));
-    for (row, tile) in tiles.enumerate() {
-        let [image, top, left] = task.place(tile);
-        let inside = |start: usize, pad: usize, len: usize| {
-            pad.saturating_sub(start).min(6)..(pad + len).saturating_sub(start).min(6)
-        };
-        let (lines, pixels) = (inside(top, pad[0], height), inside(left, pad[1], width));
-        let at = |line: usize| ((image * height + top + line - pad[0]) * width + left + pixels.start - pad[1]) * inputs;
-        let (source, line) = if let Some(pixel) = stacked_pixel {
-            let line = stacked.output[1] * pixel;
-            (&patch[(task.stacked_line(tile) - first_stacked_line) * line + left * pixel..], line)
-        } else if lines.len() == 6 && pixels.len() == 6 && at(5) + 6 * inputs + 2 * S::LANES <= task.x.len() {
-            (&task.x[at(0)..], width * inputs)
-        } else {
-            patch.fill(codes.zero as u8);
-            for line in lines.filter(|_| !pixels.is_empty()) {
-                let len = pixels.len() * inputs;
-                patch[(6 * line + pixels.start) * inputs..][..len].copy_from_slice(&task.x[at(line)..][..len]);
+    let (inputs, [down, across]) = (task.winograd.inputs, self::tiles(task.window));
+    let [mut image, mut top, mut left] = task.place(tiles.start);
+    for row in 0..tiles.len() {
+        let (patch, out) = (source.patch([image, top, left], 2 * S::LANES), &mut points.values[row * points.row..]);
+        // SAFETY: the source gives pixels that go on to the end of such a vector.
+        unsafe {
+            match source.is_signed {
+                true => transform::input::<S, true>(s, &patch, inputs, out, points.stride),
+                false => transform::input::<S, false>(s, &patch, inputs, out, points.stride),
             }
-            (&*patch, 6 * inputs)
-        };
-        let out = &mut points.values[row * points.row..];
-        let steps = [line, stacked_pixel.unwrap_or(*inputs)];
-        match codes.is_signed() && stacked_pixel.is_none() {
-            true => transform::input::<S, true>(s, source, steps, *inputs, out, points.stride),
-            false => transform::input::<S, false>(s, source, steps, *inputs, out, points.stride),
+        }
+        left += 4;
+        if left == 4 * across {
+            (image, top, left) = if top + 4 == 4 * down { (image + 1, 0, 0) } else { (image, top + 4, 0) };
         }
     }
 }
@@ -323,22 +313,24 @@ unsafe fn store_outputs<S: Simd>(
     sums: &mut [i32],
 ) {
     let ([height, width], stride) = (task.window.output, products.row);
-    let (start, line) = (&task.winograd.starts[first..][..stride], 4 * STORED_TILES * stride);
+    let (start, most) = (&task.winograd.starts[first..][..stride], STORED_SUMS / (16 * stride));
+    let columns = first..task.winograd.outputs.min(first + stride);
     let mut tile = tiles.start;
     while tile < tiles.end {
         let [image, top, left] = task.place(tile);
-        let count = STORED_TILES.min(tiles.end - tile).min((width - left).div_ceil(4));
+        let count = most.min(tiles.end - tile).min((width - left).div_ceil(4));
+        let (line, pixels) = (4 * count * stride, (4 * count).min(width - left));
         for index in 0..count {
             let points = &products.values[(tile + index - tiles.start) * stride..];
             transform::output(s, points, products.stride, start, &mut sums[4 * index * stride..], line);
         }
-        for (y, sums) in (top..height).zip(sums.chunks_exact_mut(line).take(4)) {
-            let pixel = (image * height + y) * width + left;
-            let rows = pixel..pixel + (4 * count).min(width - left);
+        // Whole lines adjoin, so they can be stored together.
+        let (lines, together) = (4.min(height - top), if pixels == width && pixels == 4 * count { 4 } else { 1 });
+        for y in (0..lines).step_by(together) {
+            let pixel = (image * height + top + y) * width + left;
+            let rows = pixel..pixel + pixels * together.min(lines);
             // SAFETY: the caller owns these pixels' columns.
-            unsafe {
-                task.sink.write(Block { rows, columns: first..task.winograd.outputs.min(first + stride), stride }, sums)
-            };
+            unsafe { task.sink.write(Block { rows, columns: columns.clone(), stride }, &mut sums[y * line..]) };
         }
         tile += count;
     }

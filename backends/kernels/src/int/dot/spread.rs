@@ -40,7 +40,7 @@ unsafe fn tiles<D: Dot, const R: usize, const V: usize, const P: usize>(job: &Jo
     unsafe {
         tiles_of::<D, R, V, P>(job, spread, &mut row, &mut ahead);
         tiles_of::<D, 4, V, P>(job, spread, &mut row, &mut ahead);
-        if P > 1 {
+        if P > 1 || R == 6 {
             tiles_of::<D, 2, V, P>(job, spread, &mut row, &mut ahead);
         }
         tiles_of::<D, 1, V, P>(job, spread, &mut row, &mut ahead);

@@ -60,26 +60,28 @@ fn column<T: Copy, const N: usize>(lines: &[[T; N]; 6], x: usize) -> [T; 6] {
     [lines[0][x], lines[1][x], lines[2][x], lines[3][x], lines[4][x], lines[5][x]]
 }
 
-/// Transforms a 6×6 patch of pixels, whose lines and pixels are `line` and `pixel` bytes apart, a vector of channels at a time.
+/// Transforms a 6×6 patch of pixels, a vector of channels at a time.
 ///
 /// Unsigned codes are centred by taking off 128. Point `p` goes to `out[p * point_stride..]`.
+///
+/// # Safety
+/// Each pixel must have `channels`, padded to whole vectors of words.
 #[inline(always)]
-pub(super) fn input<S: Simd, const SIGNED: bool>(
+pub(super) unsafe fn input<S: Simd, const SIGNED: bool>(
     s: S,
-    patch: &[u8],
-    [line, pixel]: [usize; 2],
+    patch: &[[*const u8; 6]; 6],
     channels: usize,
     out: &mut [i16],
     point_stride: usize,
 ) {
     let padded = channels.next_multiple_of(2 * S::LANES);
-    assert!(5 * line + 5 * pixel + padded <= patch.len() && (POINTS - 1) * point_stride + padded <= out.len());
+    assert!((POINTS - 1) * point_stride + padded <= out.len());
     for channel in (0..padded).step_by(2 * S::LANES) {
         let mut half = [[S::I::zeroed(); 6]; 6];
         for (y, half) in half.iter_mut().enumerate() {
             for (x, words) in half.iter_mut().enumerate() {
-                // SAFETY: the assertion covers a vector of channels of each pixel.
-                *words = unsafe { s.read_words::<SIGNED>(patch.as_ptr().add(y * line + x * pixel + channel)) };
+                // SAFETY: the caller vouches for a vector of channels of each pixel.
+                *words = unsafe { s.read_words::<SIGNED>(patch[y][x].add(channel)) };
             }
             *half = input_line(s, *half);
         }
