@@ -21,6 +21,7 @@ mod shuffled;
 mod sparse;
 mod split;
 mod store;
+mod wide;
 mod winograd;
 pub(crate) mod words;
 

@@ -6,9 +6,10 @@ use std::ops::Range;
 use super::choose::{Choice, choose};
 use super::gather::Gather;
 use super::lines::Lines;
-use super::panels::{Panels, Rows};
+use super::panels::Panels;
 use super::split::{Split, pieces};
 use super::store::{Block, Sink};
+use super::wide::Wide;
 use super::{Codes, Filter, SizeClass};
 use crate::pool::{Pool, Scratch};
 use crate::{Isa, Window};
@@ -44,12 +45,6 @@ struct Columns {
     panels: Range<usize>,
 }
 
-/// For sums that may not fit an `i32`: they are taken in parts that do, and added in `i64`.
-struct Wide {
-    part: usize,
-    starts: Vec<i64>,
-}
-
 impl Direct {
     /// `narrow` says that every result fits an `i32`.
     pub fn new(
@@ -67,17 +62,9 @@ impl Direct {
         let (depth, group_outputs) = (filter.depth(), filter.outputs / filter.groups);
         let mut panels = Panels::new(kernel, depth, filter.groups, group_outputs);
         let gather = Gather::new(isa, codes, kernel.form, filter, panels.depth());
-        let start = |output: usize| filter.start(output, gather.zero());
         let row_nanos = row_nanos * filter.groups as f32;
 
-        let wide = if narrow {
-            None
-        } else {
-            let [least, greatest] = filter.extremes().map(|weight| usize::from(weight.unsigned_abs()));
-            let greatest_code = if codes.storage.size() == 1 { 255 } else { 1 << 15 };
-            let part = i32::MAX as usize / (greatest_code * least.max(greatest).max(1)) / kernel.step * kernel.step;
-            Some((part > 0).then(|| Wide { part, starts: (0..filter.outputs).map(start).collect() })?)
-        };
+        let wide = if narrow { None } else { Some(Wide::new(isa, filter, codes, gather.zero(), kernel.step)?) };
 
         let whole_rows = class != SizeClass::FewRows && group_outputs <= WHOLE_ROW;
         let block_columns = if whole_rows { group_outputs } else { BLOCK_COLUMNS.min(group_outputs) };
@@ -86,7 +73,7 @@ impl Direct {
             for outputs in runs(group * group_outputs..(group + 1) * group_outputs, block_columns) {
                 let first_panel = panels.len();
                 for outputs in runs(outputs.clone(), kernel.width()) {
-                    let start = |column: usize| if narrow { start(outputs.start + column) as i32 } else { 0 };
+                    let start = |column: usize| filter.start(outputs.start + column, gather.zero()) as i32;
                     panels.push(&filter.weights[outputs.start * depth..outputs.end * depth], start);
                 }
                 blocks.push(Columns { group, outputs, panels: first_panel..panels.len() });
@@ -149,7 +136,12 @@ impl Direct {
     /// How many rows to gather at a time.
     fn block_rows(&self, window: &Window) -> usize {
         // Small weights are cheap to read again, so the rows may as well stay in the first-level cache.
-        let room = if self.panels.bytes() <= 48 << 10 { 12 << 10 } else { 256 << 10 };
+        // Large ones come from memory for each block.
+        let room = match self.panels.bytes() >> 10 {
+            ..=48 => 12 << 10,
+            49..=3072 => 256 << 10,
+            _ => 512 << 10,
+        };
         let rows = (room / self.gather.stride(window)).max(16).min(BLOCK_SUMS / self.block_width);
         rows.next_multiple_of(self.panels.kernel().rows)
     }
@@ -181,11 +173,19 @@ impl Direct {
             for blocks in blocks.chunk_by(|a, b| a.group == b.group) {
                 let bytes = self.gather.rows(window, x, rows.clone(), blocks[0].group, buffer);
                 let x = self.panels.row_terms(bytes, self.gather.stride(window), rows.len(), terms);
+                let wide = self.wide.as_ref().filter(|wide| !wide.fits(&self.panels, &x));
                 for block in blocks {
                     let stride = block.outputs.len().next_multiple_of(kernel.lanes);
                     let place = Block { rows: rows.clone(), columns: block.outputs.clone(), stride };
-                    if let Some(wide) = &self.wide {
-                        self.multiply_in_parts(wide, block, &x, stride, sums, totals);
+                    if let Some(wide) = wide {
+                        wide.multiply(
+                            &self.panels,
+                            [block.panels.clone(), block.outputs.clone()],
+                            &x,
+                            stride,
+                            sums,
+                            totals,
+                        );
                         // SAFETY: the caller owns this block.
                         unsafe { sink.write_wide(&place, totals) };
                         continue;
@@ -269,27 +269,6 @@ impl Direct {
                 }
                 // SAFETY: the caller owns this block.
                 unsafe { sink.write(Block { rows: rows.clone(), columns: block.outputs.clone(), stride }, sums) };
-            }
-        }
-    }
-
-    fn multiply_in_parts(
-        &self,
-        wide: &Wide,
-        block: &Columns,
-        x: &Rows<'_>,
-        stride: usize,
-        sums: &mut [i32],
-        totals: &mut [i64],
-    ) {
-        let totals = &mut totals[..x.count * stride];
-        for row in totals.chunks_exact_mut(stride) {
-            row[..block.outputs.len()].copy_from_slice(&wide.starts[block.outputs.clone()]);
-        }
-        for part in runs(0..self.panels.depth(), wide.part) {
-            self.panels.multiply_part(block.panels.clone(), part, x, sums, stride);
-            for (total, &sum) in totals.iter_mut().zip(&*sums) {
-                *total = total.wrapping_add(sum.into());
             }
         }
     }

@@ -136,21 +136,23 @@ impl Panels {
     /// Writes the sums of `x` times `panels`, side by side, in rows that are `stride` apart.
     #[inline(always)]
     pub fn multiply(&self, panels: Range<usize>, x: &Rows<'_>, sums: &mut [i32], stride: usize) {
-        self.multiply_part(panels, 0..self.depth, x, sums, stride);
+        self.multiply_part(panels, None, x, sums, stride);
     }
 
-    /// Like [`Self::multiply`], over whole steps of the depth. Only a kernel without conditions can take a part.
+    /// Like [`Self::multiply`]. A `part` is whole steps of the depth, whose sums start from 0. Only a kernel without
+    /// conditions can take one.
     #[inline(always)]
-    pub fn multiply_part(
-        &self,
+    pub fn multiply_part<'a>(
+        &'a self,
         panels: Range<usize>,
-        part: Range<usize>,
+        part: Option<Range<usize>>,
         x: &Rows<'_>,
         sums: &mut [i32],
         stride: usize,
     ) {
         let (kernel, depth, last_row) = (self.kernel, self.depth, x.count.checked_sub(1).expect("at least one row"));
-        assert!(part.start <= part.end && part.end <= depth && (part.start == 0 || kernel.limit.is_none()));
+        let (is_whole, part) = (part.is_none(), part.unwrap_or(0..depth));
+        assert!(part.start <= part.end && part.end <= depth && (is_whole || kernel.limit.is_none()));
         let [lines, line_stride] = x.lines;
         let line_len = if lines == 1 { depth } else { depth / lines };
         assert!(lines == 1 || (self.spread.is_some() && part.len() == depth && line_len.is_multiple_of(kernel.step)));
@@ -171,6 +173,7 @@ impl Panels {
         };
         let (packed, mut room) = (self.memory.as_ptr(), stride);
         let weights = |panel: &Panel| packed.wrapping_add(panel.offset + part.start * panel.width * kernel.weight_size);
+        let start = |panel: &'a Panel| if is_whole { &panel.start[..] } else { &[0; WIDEST] };
         let takes_twins = self.spread.is_some_and(|(_, twins)| twins);
         let mut panels = self.panels[panels].iter().peekable();
         while let Some(panel) = panels.next() {
@@ -179,8 +182,8 @@ impl Panels {
             room = room.checked_sub(width).expect("the panels fit a row of sums");
             job.weights = weights(panel);
             job.ahead = weights(twin.unwrap_or(panel)).wrapping_add(panel.bytes);
-            (job.full, job.start) = (panel.width > kernel.lanes, &panel.start);
-            let twin = twin.map(|twin| (weights(twin), &twin.start[..]));
+            (job.full, job.start) = (panel.width > kernel.lanes, start(panel));
+            let twin = twin.map(|twin| (weights(twin), start(twin)));
             // SAFETY: this CPU can run the kernel, `push` wrote the panels for it, and the assertions cover the rest.
             unsafe {
                 match self.spread {

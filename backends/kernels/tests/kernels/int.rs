@@ -472,6 +472,19 @@ fn a_sum_past_i32_is_taken_in_parts() {
 }
 
 #[test]
+fn sixteen_bit_rows_are_exact_on_both_sides_of_where_they_could_overflow() {
+    let mut pools = [Pool::new(1), Pool::new(2)];
+    // 127 · 258 · 65,535 is just below 2³¹.
+    for (large, bias) in [(0, 0), (258, 0), (258, 200_000), (259, 0), (0, 1 << 31)] {
+        let case = Case::filled(matrix_rows(11), [600, 70, 1], -32768, |_| 127);
+        let mut case = Case { codes: Codes { storage: Storage::I16, zero: -32768 }, bias: vec![bias; 70], ..case };
+        case.x[7 * 600..][..large].fill(32767);
+        let names = case.check(&mut Rng::with_seed(3), &mut pools);
+        assert!(names.iter().all(|name| name.ends_with("in parts")));
+    }
+}
+
+#[test]
 fn rows_with_grids_of_their_own_are_exact() {
     let (mut rng, [rows, depth, columns]) = (Rng::with_seed(4), [11, 72, 203]);
     let case = Case::new(&mut rng, matrix_rows(rows), [depth, columns, 1], Storage::U8);
