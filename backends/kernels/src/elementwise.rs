@@ -5,11 +5,14 @@
 
 mod function;
 mod lookup;
+mod on_bytes;
 mod planar;
 
 pub use function::Function;
 pub use lookup::Lookup;
 pub use planar::quantize_planes;
+
+use on_bytes::{OnBytes, Other};
 
 use crate::pool::{Pool, Scratch};
 use crate::simd::{Simd, dispatch};
@@ -27,6 +30,7 @@ pub struct Elementwise {
     function: Function,
     encoder: Encoder,
     block: usize,
+    on_bytes: Option<OnBytes>,
 }
 
 struct Operand {
@@ -82,7 +86,8 @@ impl Elementwise {
         let periods = operands.iter().filter(|operand| !operand.is_dense()).map(Operand::period);
         let period = periods.filter(|&period| period <= BLOCK).fold(1, usize::max);
         let unit = (1..=BLOCK / period).map(|n| n * period).find(|len| len.is_multiple_of(64)).unwrap_or(period);
-        Some(Self { operands, function, encoder, block: BLOCK / unit * unit })
+        let on_bytes = OnBytes::new(&function, &operands, &encoder);
+        Some(Self { operands, function, encoder, block: BLOCK / unit * unit, on_bytes })
     }
 
     /// Computes `out`. Each slice must be aligned for its numbers.
@@ -90,7 +95,7 @@ impl Elementwise {
         let size = self.encoder.storage.size();
         let nanos = out.len() / size * self.function.cost() / 8;
         pool.rows(out, self.block * size, nanos, |first, band, scratch| {
-            dispatch!(isa, run_band(self, operands, first * self.block, band, scratch));
+            dispatch!(isa, run_band(isa, self, operands, first * self.block, band, scratch));
         });
     }
 }
@@ -111,6 +116,7 @@ fn encode_band<S: Simd>(simd: S, encoder: &Encoder, values: &[f32], out: &mut [u
 #[inline(always)]
 fn run_band<S: Simd>(
     simd: S,
+    isa: Isa,
     plan: &Elementwise,
     operands: &[&[u8]],
     start: usize,
@@ -120,21 +126,37 @@ fn run_band<S: Simd>(
     let (results, buffers) = scratch.slice::<f32>((1 + operands.len()) * BLOCK).split_at_mut(BLOCK);
     let (size, is_plain) = (plan.encoder.storage.size(), plan.encoder == Encoder::FLOAT);
     let mut repeats = [false; MAX_OPERANDS];
-    for (out, block) in out.chunks_mut(plan.block * size).zip(0..) {
+    for (mut out, block) in out.chunks_mut(plan.block * size).zip(0..) {
         let (start, len) = (start + block * plan.block, out.len() / size);
+        for (index, (operand, buffer)) in plan.operands.iter().zip(buffers.chunks_exact_mut(BLOCK)).enumerate() {
+            if !operand.is_dense() && !repeats[index] {
+                operand.expand(simd, operands[index], start, &mut buffer[..len]);
+                repeats[index] = plan.block.is_multiple_of(operand.period());
+            }
+        }
+        let mut done = 0;
+        if let Some(on_bytes) = plan.on_bytes {
+            let second = operands.len() - 1 - on_bytes.dense;
+            let other = match plan.operands[second].is_dense() {
+                true => Other::Codes(&operands[second][start..]),
+                false => Other::Values(&buffers[second * BLOCK..]),
+            };
+            done = on_bytes.apply(isa, &operands[on_bytes.dense][start..], other, out);
+            if done == len {
+                continue;
+            }
+            out = &mut out[done..];
+        }
         let mut values = [&[][..]; MAX_OPERANDS];
         for (index, (operand, buffer)) in plan.operands.iter().zip(buffers.chunks_exact_mut(BLOCK)).enumerate() {
-            let buffer = &mut buffer[..len];
+            let buffer = &mut buffer[done..len];
             values[index] = if operand.is_dense() {
-                operand.decoder.decode(simd, operands[index], start, buffer)
+                operand.decoder.decode(simd, operands[index], start + done, buffer)
             } else {
-                if !repeats[index] {
-                    operand.expand(simd, operands[index], start, buffer);
-                    repeats[index] = plan.block.is_multiple_of(operand.period());
-                }
                 buffer
             };
         }
+        let len = len - done;
         if !matches!(plan.function, Function::Identity) {
             let target = if is_plain { bytemuck::cast_slice_mut(&mut *out) } else { &mut results[..len] };
             plan.function.apply(simd, values, target);

@@ -8,6 +8,7 @@ pub mod float;
 pub mod int;
 mod isa;
 pub mod movement;
+mod narrowing;
 mod numbers;
 pub mod pool;
 pub mod recurrent;

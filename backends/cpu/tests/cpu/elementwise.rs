@@ -33,6 +33,26 @@ fn binary_operators_broadcast() {
 }
 
 #[test]
+fn bytes_are_added_multiplied_and_rescaled_in_one_pass_with_the_same_bits() {
+    let mut rng = Rng::with_seed(9);
+    for case in 0..48 {
+        let [x, y, result] = [(); 3].map(|()| {
+            let storage = if rng.bool() { Storage::U8 } else { Storage::new(8, true, false).unwrap() };
+            let scale = [1.0 / 128.0, 0.02 * rng.f32() + 0.001][rng.usize(..2)];
+            ElemType::from(Grid::per_tensor(storage, scale, rng.i32(storage.min()..=storage.max())).unwrap())
+        });
+        let (batch, channels) = (rng.usize(1..3), rng.choice([3, 24, 64, 1100]).unwrap());
+        let whole = [batch, 7, 9, channels];
+        let other = [whole, [batch, 1, 1, channels], [batch, 7, 9, 1]][case % 3];
+        let mut operands = [(&x, &whole[..]), (&y, &other[..])];
+        rng.shuffle(&mut operands);
+        let kind = [BinaryKind::Add, BinaryKind::Mul][case % 2];
+        check(&single(Binary::new(kind).with_clamp(clamp(&mut rng)), &operands, &result));
+        check(&single(Requantize, &operands[..1], &result));
+    }
+}
+
+#[test]
 fn conversions_give_the_same_bits() {
     let mut rng = Rng::with_seed(2);
     for _ in 0..30 {

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 mod fast;
-mod narrowing;
 mod requantize;
 mod scaled_rows;
 

@@ -1,8 +1,8 @@
 //! The common store, which goes from sums to codes in one pass.
 
 use super::Runs;
-use super::narrowing::{Bytes, Narrowing, Words};
 use super::requantize::{Prelu, Residual, Scaled, Then};
+use crate::narrowing::{Bytes, Narrowing, Words};
 use crate::simd::{Floats, Simd, dispatch, prefetch};
 use crate::{Encoder, Scaling, Storage};
 

@@ -1,9 +1,9 @@
-//! From four vectors of scaled sums to their codes.
+//! From four vectors of scaled values to their codes.
 
 use crate::simd::{Floats, Simd};
 use crate::{Encoder, Storage};
 
-pub(super) trait Narrowing: Copy {
+pub(crate) trait Narrowing: Copy {
     /// The bytes of a code.
     const SIZE: usize;
 
@@ -17,7 +17,7 @@ pub(super) trait Narrowing: Copy {
 ///
 /// With `FULL`, results run from 0 to 255 steps, as after a relu, so narrowing clamps them by itself.
 #[derive(Clone, Copy)]
-pub(super) struct Bytes<const FULL: bool> {
+pub(crate) struct Bytes<const FULL: bool> {
     least: u8,
     /// The zero point and the greatest code, counted from the least.
     zero: i16,
@@ -60,7 +60,7 @@ impl<const FULL: bool> Narrowing for Bytes<FULL> {
 
 /// Signed words.
 #[derive(Clone, Copy)]
-pub(super) struct Words {
+pub(crate) struct Words {
     clamp: [f32; 2],
     zero: i32,
 }
