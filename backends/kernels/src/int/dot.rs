@@ -143,6 +143,7 @@ pub(super) struct Job<'a> {
     pub rows: usize,
     /// The depth, in the kernel's steps.
     pub steps: usize,
+    /// For a kernel with a limit, they start on a cache line.
     pub weights: *const u8,
     /// Whether the panel is two vectors wide, not one.
     pub full: bool,

@@ -145,21 +145,13 @@ impl Vector for __m256i {
     }
 
     /// The tile leaves no registers for the shuffles.
-    #[inline]
-    #[target_feature(enable = "avx2")]
+    #[inline(always)]
     unsafe fn deal(x: *const u8, shuffles: *const u8) -> [Self; 2] {
-        let (first, second);
         // SAFETY: the caller's promises.
         unsafe {
-            asm!(
-                "vpshufb {first}, {x}, [{shuffles}]",
-                "vpshufb {x}, {x}, [{shuffles} + 32]",
-                x = inout(ymm_reg) _mm256_broadcastsi128_si256(_mm_loadu_si128(x.cast())) => second,
-                first = out(ymm_reg) first, shuffles = in(reg) shuffles,
-                options(readonly, nostack, preserves_flags),
-            );
+            let x = _mm256_broadcastsi128_si256(_mm_loadu_si128(x.cast()));
+            [_mm256_shuffle_epi8(x, read_anew(shuffles, 0)), _mm256_shuffle_epi8(x, read_anew(shuffles, 1))]
         }
-        [first, second]
     }
 
     #[inline(always)]
@@ -214,6 +206,13 @@ pub(super) unsafe fn vectors<T: Vector, const V: usize>(at: *const u8, first: us
     unsafe { at.cast::<T>().add(first).cast::<[T; V]>().read_unaligned() }
 }
 
+/// Vector `index` of a panel's step, which is aligned. It is read for each row, and so is never kept in a register.
+#[inline(always)]
+unsafe fn read_anew(step: *const u8, index: usize) -> __m256i {
+    // SAFETY: the caller vouches for the vector.
+    unsafe { step.cast::<__m256i>().add(index).read_volatile() }
+}
+
 /// [`Vector::add_fours`] for two vectors. The tile leaves no register for the last of their weights, so it is read from `step`.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -225,22 +224,22 @@ unsafe fn add_fours_twice(
 ) -> [__m256i; 2] {
     // SAFETY: the caller vouches for four vectors at `step`.
     unsafe {
+        let last = _mm256_maddubs_epi16(x[1], read_anew(step, 3));
         asm!(
             "vpmaddubsw {t}, {x0}, {w0}",
-            "vpmaddubsw {u}, {x1}, {w1}",
+            "vpmaddubsw {x1}, {x1}, {w1}",
             "vpmaddubsw {x0}, {x0}, {w2}",
-            "vpmaddubsw {x1}, {x1}, [{step} + 96]",
-            "vpaddw {t}, {t}, {u}",
-            "vpaddw {x0}, {x0}, {x1}",
+            "vpaddw {t}, {t}, {x1}",
+            "vpaddw {x0}, {x0}, {last}",
             "vpmaddwd {t}, {t}, {ones}",
             "vpmaddwd {x0}, {x0}, {ones}",
             "vpaddd {left}, {left}, {t}",
             "vpaddd {right}, {right}, {x0}",
             left = inout(ymm_reg) left, right = inout(ymm_reg) right,
-            x0 = inout(ymm_reg) x[0] => _, x1 = inout(ymm_reg) x[1] => _, t = out(ymm_reg) _, u = out(ymm_reg) _,
-            w0 = in(ymm_reg) w[0], w1 = in(ymm_reg) w[1], w2 = in(ymm_reg) w[2], step = in(reg) step,
+            x0 = inout(ymm_reg) x[0] => _, x1 = inout(ymm_reg) x[1] => _, t = out(ymm_reg) _, last = in(ymm_reg) last,
+            w0 = in(ymm_reg) w[0], w1 = in(ymm_reg) w[1], w2 = in(ymm_reg) w[2],
             ones = in(ymm_reg) _mm256_set1_epi16(1),
-            options(readonly, nostack, preserves_flags),
+            options(nomem, nostack, preserves_flags),
         );
     }
     [left, right]
