@@ -424,7 +424,9 @@ macro_rules! map_lanes {
         let len = $out.len();
         $(let $name = &$name[..len];)*
         let mut at = 0;
-        while len - at >= <$S>::LANES {
+        // Portable code is so long that it has only the second loop.
+        let is_split = <$S>::REGISTERS >= 16;
+        while is_split && len - at >= <$S>::LANES {
             let result = {
                 $(let $own = $simd.load(&$own[at..]);)?
                 $(let $name = $simd.load(&$name[at..]);)*
@@ -433,13 +435,14 @@ macro_rules! map_lanes {
             $crate::simd::Floats::store(result, &mut $out[at..]);
             at += <$S>::LANES;
         }
-        if at < len {
+        while at < len {
             let result = {
                 $(let $own = $simd.load_part(&$own[at..]);)?
                 $(let $name = $simd.load_part(&$name[at..]);)*
                 $body
             };
             $simd.store_part(result, &mut $out[at..]);
+            at = if is_split { len } else { at + <$S>::LANES };
         }
     }};
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, cast};
 
-use super::{Code, Floats, Simd, clamp, round_small};
+use super::{Code, Floats, Simd, clamp, read_part_by_copy, round_small};
 
 const LANES: usize = 16;
 
@@ -119,6 +119,29 @@ impl Simd for Portable {
                 (2, false) => widen::<u16>(from.cast()),
                 (2, true) => widen::<i16>(from.cast()),
                 _ => from.cast::<Ints>().read_unaligned(),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_part<T: Code>(self, from: *const T, len: usize) -> Ints {
+        #[inline(never)]
+        unsafe fn read_short<T: Code>(from: *const T, len: usize) -> Ints {
+            // SAFETY: the caller's promise.
+            unsafe { read_part_by_copy(Portable, from, len) }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { if len == LANES { self.read(from) } else { read_short(from, len) } }
+    }
+
+    #[inline(always)]
+    unsafe fn write_part(self, to: *mut u8, value: Ints, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if len == size_of::<Ints>() {
+                to.cast::<Ints>().write_unaligned(value);
+            } else {
+                to.copy_from_nonoverlapping(value.as_ptr().cast(), len);
             }
         }
     }
