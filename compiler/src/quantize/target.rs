@@ -30,8 +30,7 @@ pub(super) fn rules(compiler: &Compiler, options: &QuantizeOptions, stored: Roun
     }
     rules.power_of_two_scales |= rules.rounding == Rounding::Shift;
     if options.full_range_weights {
-        rules.preferred_limits.clear();
-        rules.limits_for_speed.clear();
+        drop_limits_for_speed(&mut rules);
         rules.required_limit = None;
     }
     Ok(rules)
@@ -86,4 +85,11 @@ pub(super) fn foreseen_refusals(job: &Job<'_>, float: &Graph) -> Option<String> 
         .with(LowerRecurrent::new(&config));
     // A failure here may be the made-up ranges'. The real conversion will tell.
     refusals(job, &passes.apply(float.clone()).ok()?)
+}
+
+/// Takes away the limits on weights that the target prefers, but can do without.
+pub(super) fn drop_limits_for_speed(rules: &mut Rules) {
+    rules.preferred_limits.clear();
+    rules.limits_for_speed.clear();
+    rules.short_depthwise_sums = false;
 }

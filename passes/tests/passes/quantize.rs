@@ -194,3 +194,33 @@ proptest! {
         prop_assert_eq!(Statistics::from_parts(forwards.range(), forwards.bins()), Some(forwards));
     }
 }
+
+#[test]
+fn depthwise_sums_are_kept_within_16_bits_where_the_target_gains() {
+    let float: Graph = "qir 1 %x = input : f32[1,12,12,16] %w = const : f32[16,3,3,1] = seeded(4)
+        %y = conv(%x, %w) {groups=16} output y = %y"
+        .parse()
+        .unwrap();
+    // Most values lie near zero, as activations do.
+    let sample = |seed| {
+        let even = seeded_inputs(&float, seed).remove(0);
+        vec![Tensor::from_vec(even.shape(), even.to_f32().iter().map(|x| x.powi(9)).collect())]
+    };
+    let [plain, short] = [false, true].map(|gains| {
+        let mut config = Config::default();
+        config.rules.short_depthwise_sums = gains;
+        let graph = run(&InsertFakeQuant::new(&config), float.clone());
+        let observations = observe(&graph, &(0..8).map(sample).collect::<Vec<_>>(), &(), true).unwrap();
+        let graph = run(&FreezeRanges::new(&config, &observations.profile), graph);
+        let graph = run(&RoundWeights::new(&config).with_observations(&observations), graph);
+        let weights = graph.order().into_iter().find_map(|id| graph.constant(id.value()).filter(|w| w.rank() == 4));
+        let fits = weights.unwrap().to_i64().chunks(9).all(|w| {
+            let pairs_fit = [[0, 3], [1, 4], [2, 5], [6, 7]].iter().all(|&[a, b]| (w[a] + w[b]).abs() <= 128);
+            pairs_fit && w.iter().map(|w| w.abs()).sum::<i64>() <= 257
+        });
+        assert_eq!(fits, gains);
+        let [exact, found] = [&float, &graph].map(|graph| interpret(graph, &sample(99)).unwrap()[0].to_f64());
+        exact.iter().zip(&found).map(|(a, b)| (a - b).powi(2)).sum::<f64>()
+    });
+    assert!(short < 2.0 * plain, "{short} against {plain}");
+}

@@ -92,6 +92,16 @@ impl Layer {
             && graph[self.readers[0]].op_as::<Conv>().is_some_and(|conv| conv.groups == self.weights.shape()[0])
     }
 
+    /// Whether the target would run this layer faster if its sums fit 16 bits.
+    pub fn gains_from_short_sums(&self, graph: &Graph, config: &Config) -> bool {
+        let is_whole_vector = matches!(self.weights.shape(), &[channels, 3, 3, 1] if channels >= 16);
+        let slides = |conv: &Conv| conv.window.dilation[1] == 1 && conv.window.stride[1] <= 2;
+        config.rules.short_depthwise_sums
+            && is_whole_vector
+            && self.is_depthwise(graph)
+            && graph[self.readers[0]].op_as().is_some_and(slides)
+    }
+
     /// Whether the target would run this layer faster if its weights met `limit`.
     pub fn gains_from(&self, graph: &Graph, limit: GroupLimit, config: &Config) -> bool {
         let (node, shape) = (&graph[self.readers[0]], self.weights.shape());

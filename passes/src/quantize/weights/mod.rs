@@ -4,6 +4,7 @@ mod layer;
 mod moments;
 mod rounding;
 mod scales;
+mod short_sums;
 
 use indexmap::IndexMap;
 pub(crate) use layer::Layer;
@@ -68,8 +69,8 @@ impl<'a> RoundWeights<'a> {
         let is_integer = !self.config.rounds_only_weights(graph, layer.readers[0]);
         let data = flow::upstream_grid(graph, layer.data).filter(|data| is_integer && data.storage().bits() <= 8);
         let input_noise = data.map_or(0.0, |data| f64::from(data.scale()).powi(2) / 12.0 * problem.energy());
-        let preferred =
-            self.config.preferred_limits().filter(|_| self.searches && data.is_some() && required.is_none());
+        let may_limit = self.searches && data.is_some() && required.is_none();
+        let preferred = self.config.preferred_limits().filter(|_| may_limit);
         let name = graph[layer.readers[0]].name();
         let share = if self.config.prefers_speed { SHARE_FOR_SPEED } else { CHEAP_SHARE };
         for limit in preferred.filter(|&limit| problem.can_break(limit) && layer.gains_from(graph, limit, self.config))
@@ -86,7 +87,20 @@ impl<'a> RoundWeights<'a> {
                 format!("a limit on groups of {size} would multiply its weights' noise by {growth:.1}"),
             );
         }
-        problem.round(required)
+        let rounded = problem.round(required);
+        if may_limit
+            && problem.moments.is_some()
+            && layer.gains_from_short_sums(graph, self.config)
+            && let Some(short) = problem.round_for_short_sums()
+        {
+            if short.noise - rounded.noise <= share * input_noise {
+                context.applied(name, "its weights keep its sums within 16 bits");
+                return short;
+            }
+            let growth = short.noise / rounded.noise;
+            context.declined(name, format!("sums of 16 bits would multiply its weights' noise by {growth:.1}"));
+        }
+        rounded
     }
 
     fn settle(&self, graph: &mut Graph, layer: &Layer, context: &mut Context) -> Result<(), Error> {

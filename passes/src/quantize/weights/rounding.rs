@@ -9,6 +9,7 @@ use rayon::prelude::*;
 
 use super::moments::{Factor, Moments};
 use super::scales::best_scale;
+use super::short_sums;
 use crate::quantize::config::power_of_two_above;
 
 /// How many rows, or scales of a row, are rounded side by side.
@@ -113,13 +114,16 @@ impl Problem<'_> {
         scales
     }
 
+    fn scales_may_vary(&self) -> bool {
+        self.searches && self.is_symmetric() && !self.power_of_two && !self.grid.is_per_tensor()
+    }
+
     /// The factors by which each row's scale is varied. In a short row, one scale can be far luckier than another.
     fn trial_factors(&self, has_limit: bool) -> Vec<f32> {
         let is_narrow = self.grid.storage().bits() < 7;
-        let may_vary = self.searches && self.is_symmetric() && !self.power_of_two && !self.grid.is_per_tensor();
         let affordable =
             (TRIAL_BUDGET << if is_narrow { 5 } else { 0 }) / (self.values.len() * self.width().clamp(64, 288));
-        let count = if may_vary { affordable.clamp(1, LANES) } else { 1 };
+        let count = if self.scales_may_vary() { affordable.clamp(1, LANES) } else { 1 };
         let (low, high) = if is_narrow {
             (0.85, 1.25)
         } else if has_limit {
@@ -134,6 +138,30 @@ impl Problem<'_> {
     pub fn round(&self, limit: Option<GroupLimit>) -> Rounded {
         let limit = limit.filter(|&limit| self.can_break(limit));
         let (scales, trials) = (self.scales(limit), self.trial_factors(limit.is_some()));
+        self.best_trials(&scales, &trials, limit, &|_| true).expect("every trial is accepted")
+    }
+
+    /// Rounds the rows of a 3×3 depthwise convolution so that their sums fit 16 bits, if their scales are free to allow it.
+    pub fn round_for_short_sums(&self) -> Option<Rounded> {
+        /// The steps are coarse and the rows short, so a lucky scale is worth a long search.
+        const TRIALS: usize = 8 * LANES;
+        if !self.scales_may_vary() {
+            return None;
+        }
+        let widened = |(row, scale): (usize, f32)| scale.max(short_sums::least_scale(self.row(row)));
+        let scales: Vec<_> = self.scales(None).into_iter().enumerate().map(widened).collect();
+        let trials: Vec<_> = (0..TRIALS).map(|trial| 0.99 + 0.2 * trial as f32 / TRIALS as f32).collect();
+        self.best_trials(&scales, &trials, None, &short_sums::is_met)
+    }
+
+    /// Rounds each row at its scale times each of `trials`, and keeps the best that it `accepts`. `None` if a row has none.
+    fn best_trials(
+        &self,
+        scales: &[f32],
+        trials: &[f32],
+        limit: Option<GroupLimit>,
+        accepts: &(dyn Fn(&[i8]) -> bool + Sync),
+    ) -> Option<Rounded> {
         let round_group = |group| {
             let alone = || {
                 (0..self.width()).map(|column| Factor { columns: vec![column], triangle: vec![vec![1.0]] }).collect()
@@ -148,7 +176,7 @@ impl Problem<'_> {
             let mut tried: Vec<_> = jobs
                 .par_chunks(LANES)
                 .flat_map_iter(|jobs| self.round_lanes(jobs, &factors, limit))
-                .map(Some)
+                .map(|trial| accepts(&trial.integers).then_some(trial))
                 .collect();
             let noise = |trial: &Option<Trial>| trial.as_ref().map_or(f64::INFINITY, |trial| trial.noise);
             let best =
@@ -156,11 +184,11 @@ impl Problem<'_> {
             tried.chunks_mut(trials.len()).filter_map(best).collect::<Vec<_>>()
         };
         let rows: Vec<_> = (0..self.groups()).into_par_iter().flat_map_iter(round_group).collect();
-        Rounded {
+        (rows.len() == self.rows).then(|| Rounded {
             integers: rows.iter().flat_map(|row| &row.integers).copied().collect(),
             scales: rows.iter().map(|row| row.scale).collect(),
             noise: rows.iter().map(|row| row.noise).sum(),
-        }
+        })
     }
 
     /// Rounds up to [`LANES`] pairs of a row and a scale, working in steps of each one's scale.
