@@ -52,8 +52,6 @@ pub struct Job<'a> {
     pub(super) prepared: Option<Conversion>,
     /// The graph with its grids settled and its weights still in float, likewise.
     pub(super) settled: Option<Graph>,
-    /// The same with its weights rounded.
-    pub(super) rounded: Option<Graph>,
     pub(super) remarks: Vec<Remark>,
     /// The position of the next stage to run.
     next: usize,
@@ -135,7 +133,6 @@ impl<'a> Job<'a> {
             check: None,
             prepared: None,
             settled: None,
-            rounded: None,
             is_in_source: options.recipe.entries().iter().map(is_in_source).collect(),
             remarks: Vec::new(),
             next: 0,
@@ -223,8 +220,6 @@ impl<'a> Job<'a> {
             self.prepared = Some(Conversion { graph: graph.clone(), remarks: self.remarks.clone() });
         } else if position == self.position(&stages::ROUND_WEIGHTS)? {
             self.settled = Some(graph.clone());
-        } else if position == self.position(&stages::LOWER)? {
-            self.rounded = Some(graph.clone());
         }
         Ok(())
     }

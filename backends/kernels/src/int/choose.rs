@@ -12,8 +12,8 @@ const EXTRA_RATE: f32 = 2.2;
 const MEMORY_RATE: f32 = 16.0;
 const GATHER_RATE: f32 = 64.0;
 pub(super) const STORE_RATE: f32 = 14.0;
-/// What gathering a line of a window takes beyond its bytes.
-const LINE_NANOS: f32 = 1.2;
+/// What gathering a line of a window takes beyond its bytes, for each byte of an element.
+const LINE_NANOS: f32 = 0.65;
 
 pub(super) struct Choice {
     pub kernel: &'static Kernel,
@@ -52,7 +52,7 @@ pub(super) fn choose(
             return kernel.row_nanos(Lines::depth(kernel, filter, window), columns) + stores;
         }
         let extras = extra_share * (depth.div_ceil(4) * columns.div_ceil(LANES)) as f32 / EXTRA_RATE;
-        let lines = if window.taps() > 1 { window.kernel[0] as f32 * LINE_NANOS } else { 0.0 };
+        let lines = if window.taps() > 1 { (window.kernel[0] * kernel.form.size()) as f32 * LINE_NANOS } else { 0.0 };
         kernel.row_nanos(depth, columns) + extras + (depth * kernel.form.size()) as f32 / GATHER_RATE + lines + stores
     };
     let cost = |choice: &Choice| match class {

@@ -74,7 +74,7 @@ impl<'a> Sources<'a> {
         // Only samples that set no range show what a grid clips, so they come first.
         let samples = judge.samples().followed_by(samples);
         let samples = samples.first(affordable.clamp(*SAMPLES.start(), *SAMPLES.end()));
-        let switchboard = Switchboard::new(job, &graph, &all, &samples);
+        let switchboard = Switchboard::new(job, &graph, &all, &samples)?;
         let ranker = Judge::new(samples, &switchboard.with_only(&[])?, 0)?;
         Ok(Self { graph, work, all, switchboard, aim: *aim, ranker, progress: job.compiler.progress().clone() })
     }

@@ -11,9 +11,9 @@ use qcc_passes::{Context, LayerForm};
 
 use super::choices::multiplying_readers;
 use super::sources::Source;
-use crate::quantize::Mode;
 use crate::quantize::job::Job;
 use crate::quantize::sampler::Calibration;
+use crate::quantize::{Mode, stages, target};
 
 pub(super) struct Switchboard<'a> {
     settled: Graph,
@@ -27,9 +27,10 @@ pub(super) struct Switchboard<'a> {
 }
 
 impl<'a> Switchboard<'a> {
-    pub fn new(job: &Job<'_>, settled: &Graph, sources: &[Source], samples: &Calibration<'a>) -> Self {
+    pub fn new(job: &Job<'_>, settled: &Graph, sources: &[Source], samples: &Calibration<'a>) -> Result<Self> {
         let mut rounded = HashMap::new();
-        if let Some(after) = &job.rounded {
+        if sources.iter().any(|source| matches!(source, Source::Weights(_))) {
+            let after = &rounded_freely(job, settled)?;
             let names = settled.unique_names();
             let by_name: HashMap<_, _> = after.unique_names().into_iter().map(|(value, name)| (name, value)).collect();
             for source in sources {
@@ -44,13 +45,13 @@ impl<'a> Switchboard<'a> {
         }
         let nodes = sources.iter().map(|source| source.node());
         let fake_quants = nodes.filter(|&id| settled[id].is::<FakeQuant>()).collect();
-        Self {
+        Ok(Self {
             settled: settled.clone(),
             fake_quants,
             rounded,
             config: job.config.clone(),
             samples: (job.mode() == Mode::Auto).then(|| samples.clone()),
-        }
+        })
     }
 
     pub fn with_only(&self, active: &[Source]) -> Result<Graph> {
@@ -95,6 +96,15 @@ impl<'a> Switchboard<'a> {
         }
         Ok(())
     }
+}
+
+/// The weights as they round without the limits that only serve speed. Those lapse when a layer's input is widened, so
+/// their noise is no reason to take the layer to float.
+fn rounded_freely(job: &Job<'_>, settled: &Graph) -> Result<Graph> {
+    let (mut config, mut graph) = (job.config.clone(), settled.clone());
+    target::drop_limits_for_speed(&mut config.rules);
+    Context::new().run(&stages::weight_rounding(job, &config), &mut graph)?;
+    Ok(graph)
 }
 
 /// The constant weights and bias of a layer, with their slots.

@@ -3,8 +3,8 @@
 use qcc_ir::Graph;
 use qcc_ir::diagnostic::{Error, Result, listed};
 use qcc_passes::quantize::{
-    Compress, Compression, Dedupe, FreezeRanges, InsertFakeQuant, Lower, LowerRecurrent, MissingRanges, Observations,
-    RoundWeights, observe,
+    Compress, Compression, Config, Dedupe, FreezeRanges, InsertFakeQuant, Lower, LowerRecurrent, MissingRanges,
+    Observations, RoundWeights, observe,
 };
 use qcc_passes::{Context, PassError};
 
@@ -94,17 +94,18 @@ pub(crate) const ROUND_WEIGHTS: Builtin = Builtin {
     applies: has_ranges,
     run: |graph, job, context| {
         let task = job.compiler.progress().task("rounding weights", 1);
-        let mut pass = RoundWeights::new(job.config());
-        if let Some(observations) = &job.observations {
-            pass = pass.with_observations(observations);
-        }
-        if !job.options.repairs(Repair::Search) {
-            pass = pass.plain();
-        }
-        context.run(&pass, graph)?;
+        context.run(&weight_rounding(job, job.config()), graph)?;
         task.advance()
     },
 };
+
+pub(in crate::quantize) fn weight_rounding<'a>(job: &'a Job<'_>, config: &'a Config) -> RoundWeights<'a> {
+    let mut pass = RoundWeights::new(config);
+    if let Some(observations) = &job.observations {
+        pass = pass.with_observations(observations);
+    }
+    if job.options.repairs(Repair::Search) { pass } else { pass.plain() }
+}
 
 pub(crate) const LOWER: Builtin = Builtin {
     name: "lower",

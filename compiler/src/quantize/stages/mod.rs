@@ -5,6 +5,7 @@ mod prepare;
 mod read;
 mod verify;
 
+pub(super) use convert::weight_rounding;
 use std::sync::Arc;
 
 pub(crate) use convert::{INSERT_FAKE_QUANT, LOWER, ROUND_WEIGHTS};

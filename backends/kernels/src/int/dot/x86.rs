@@ -98,7 +98,7 @@ static AVX2: [Kernel; 9] = {
         kernels!("avx2", __m256i, run_256, ROWS_256, 1.0, [106.0, 88.0]);
     let crossed =
         Kernel { name: "avx2 crossed", rate: 80.0, row_terms: Some(row_terms), run: run_256::<Crossed>, ..words };
-    let short = Kernel { step: 2, rows: ROWS_512, rate: 71.0, run: run_short, ..words };
+    let short = Kernel { step: 2, rows: ROWS_512, rate: 65.0, run: run_short, ..words };
     [fours, pairs, shuffled_fours, shuffled_pairs, crossed, words, widened, sixteens, short]
 };
 
