@@ -2,7 +2,7 @@
 
 use super::dot::{Form, Kernel};
 use super::limit::LANES;
-use super::lines::Lines;
+use super::lines::Reading;
 use super::shuffled;
 use super::{Codes, Filter, SizeClass};
 use crate::{Isa, Window};
@@ -17,8 +17,8 @@ const LINE_NANOS: f32 = 0.65;
 
 pub(super) struct Choice {
     pub kernel: &'static Kernel,
-    /// Whether it reads the windows where they lie, by [`Lines`].
-    pub in_place: bool,
+    /// Present if it reads the windows where they lie.
+    pub in_place: Option<Reading>,
     /// The time for one row of one group.
     pub row_nanos: f32,
     /// The extras for each eight columns and each four inputs.
@@ -44,12 +44,14 @@ pub(super) fn choose(
             && (kernel.limit.is_none() || narrow)
             && (kernel.row_terms.is_none() || (narrow && byte_codes && greatest <= i16::MAX - 255))
     });
-    let suits_lines = narrow && class != SizeClass::FewRows && Lines::suit(filter, window);
-    let in_place = |kernel: &'static Kernel| suits_lines && kernel.spread().is_some();
+    let in_place = |kernel: &'static Kernel| {
+        Reading::new(kernel, filter, window)
+            .filter(|_| narrow && class != SizeClass::FewRows && kernel.spread().is_some())
+    };
     let row_nanos = |kernel: &'static Kernel, extra_share: f32| {
         let stores = columns as f32 / STORE_RATE;
-        if in_place(kernel) {
-            return kernel.row_nanos(Lines::depth(kernel, filter, window), columns) + stores;
+        if let Some(reading) = in_place(kernel) {
+            return reading.nanos + stores;
         }
         let extras = extra_share * (depth.div_ceil(4) * columns.div_ceil(LANES)) as f32 / EXTRA_RATE;
         let lines = if window.taps() > 1 { (window.kernel[0] * kernel.form.size()) as f32 * LINE_NANOS } else { 0.0 };

@@ -56,9 +56,13 @@ impl Direct {
         narrow: bool,
     ) -> Option<Self> {
         let Choice { kernel, in_place, row_nanos, .. } = choose(isa, filter, codes, window, class, narrow);
-        let lines = in_place.then(|| Lines::new(isa, kernel, filter, codes, window));
-        let padded = lines.as_ref().map(|lines| lines.padded(filter, window.kernel[0]));
-        let filter = &Filter { weights: padded.as_deref().unwrap_or(filter.weights), ..*filter };
+        let lines = in_place.map(|reading| Lines::new(isa, kernel, reading, filter.inputs, codes));
+        let parameters =
+            in_place.map(|reading| (reading.parameters(filter, window), reading.together * filter.outputs));
+        let filter = &match &parameters {
+            Some(((weights, bias), outputs)) => Filter { weights, bias, outputs: *outputs, ..*filter },
+            None => *filter,
+        };
         let (depth, group_outputs) = (filter.depth(), filter.outputs / filter.groups);
         let mut panels = Panels::new(kernel, depth, filter.groups, group_outputs);
         let gather = Gather::new(isa, codes, kernel.form, filter, panels.depth());
@@ -212,23 +216,25 @@ impl Direct {
         scratch: &mut Scratch,
     ) {
         let [block] = &self.blocks[..] else { unreachable!("few outputs are stored together") };
-        let (stride, width) = (self.block_width, window.output[1]);
+        let (columns, width) = (block.outputs.len() / lines.together, window.output[1]);
+        // Between the sums of neighbouring pixels.
+        let stride = self.block_width / lines.together;
         let fitting = BLOCK_SUMS / stride;
-        let most = if width <= fitting { fitting / width * width } else { fitting / 24 * 24 };
-        let buffer_len = lines.buffer_len(window, most);
-        let mut carver = scratch.carve(Scratch::bytes_for::<u8>(buffer_len) + Scratch::bytes_for::<i32>(most * stride));
-        let (buffer, sums) = (carver.take(buffer_len), carver.take::<i32>(most * stride));
+        let most = if width <= fitting { fitting } else { fitting / 24 * 24 };
+        let (buffer_len, sums_len) = (lines.buffer_len(window, most), most * stride + self.block_width);
+        let mut carver = scratch.carve(Scratch::bytes_for::<u8>(buffer_len) + Scratch::bytes_for::<i32>(sums_len));
+        let (buffer, sums) = (carver.take(buffer_len), carver.take::<i32>(sums_len));
         while !rows.is_empty() {
-            // Only whole lines, or one part of a line.
-            let room = if rows.start.is_multiple_of(width) { most } else { most.min(width - rows.start % width) };
-            let (first, end) = (rows.start, rows.end.min(rows.start + room));
-            while rows.start < end {
-                let x = lines.rows(window, x, rows.start..end, buffer);
-                self.panels.multiply(block.panels.clone(), &x, &mut sums[(rows.start - first) * stride..], stride);
-                rows.start += x.count;
+            let copied = lines.block(window, x, rows.start..rows.end.min(rows.start + most), buffer);
+            let [down, across] = copied.size;
+            for line in 0..down {
+                let sums = &mut sums[line * across * stride..];
+                self.panels.multiply(block.panels.clone(), &copied.rows(line), sums, self.block_width);
             }
+            let (first, end) = (rows.start, rows.start + down * across);
+            rows.start = end;
             // SAFETY: the caller owns these rows.
-            unsafe { sink.write(Block { rows: first..end, columns: block.outputs.clone(), stride }, sums) };
+            unsafe { sink.write(Block { rows: first..end, columns: 0..columns, stride }, sums) };
         }
     }
 

@@ -291,12 +291,13 @@ fn large_windows_are_exact_by_winograd_s_method() {
 
 #[test]
 fn long_lines_of_few_channels_are_exact() {
-    let names = check_all(40, |rng| {
+    let names = check_all(80, |rng| {
         let (kernel, stride) = ([rng.usize(2..5), rng.usize(1..5)], [rng.usize(1..3), rng.usize(1..4)]);
         let (input, pad) = ([rng.usize(4..6), rng.usize(50..300)], kernel.map(|side| rng.usize(..side)));
         let output = [0, 1].map(|axis| (input[axis] + 2 * pad[axis] - kernel[axis]) / stride[axis] + 1);
         let window = Window { batch: rng.usize(1..3), input, output, kernel, stride, dilation: [1, 1], pad };
-        let (channels, storage) = ([rng.usize(1..7), rng.choice([5, 16, 24, 64]).unwrap(), 1], ALL[rng.usize(..4)]);
+        let (channels, storage) =
+            ([rng.usize(1..7), rng.choice([1, 2, 3, 5, 8, 12, 16, 24, 64]).unwrap(), 1], ALL[rng.usize(..4)]);
         Case::new(rng, window, channels, storage)
     });
     assert_eq!(Isa::best().has_avx2(), names.iter().any(|name| name.ends_with("in place")), "{names:?}");
