@@ -13,7 +13,7 @@ use crate::{Isa, Window};
 /// With more output channels than this, gathering costs little beside the product.
 const MOST_OUTPUTS: usize = 64;
 /// Each line of results is a product of its own, so it must fill some tiles, unless gathering is slower still.
-const LEAST_WIDTH: usize = 16;
+const LEAST_WIDTH: usize = 8;
 const FEW_INPUTS: usize = 4;
 /// The bytes after each line, for the last window's padding to read.
 const SLACK: usize = 64;
