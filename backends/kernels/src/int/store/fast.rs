@@ -3,7 +3,7 @@
 use super::Runs;
 use super::requantize::{Prelu, Residual, Scaled, Then};
 use crate::narrowing::{Bytes, Narrowing, Words};
-use crate::simd::{Floats, Simd, dispatch, prefetch};
+use crate::simd::{Floats, Simd, dispatch};
 use crate::{Encoder, Scaling, Storage};
 
 #[derive(Clone, Copy)]
@@ -190,15 +190,7 @@ impl<S: Simd, R: Narrowing, F: Finish> Cursor<S, R, F> {
         // SAFETY: the caller's promise.
         unsafe {
             let multipliers = self.multipliers.add(column).cast::<[S::F; N]>().read_unaligned();
-            // The rows after these are fetched now, so that they arrive while their sums are worked out.
-            let ahead = self.count * self.width * R::SIZE;
             for _ in 0..self.count {
-                if WHOLE && N * S::LANES * R::SIZE >= 32 {
-                    prefetch(out.wrapping_add(ahead));
-                    if F::ADDS {
-                        prefetch(other.wrapping_add(ahead));
-                    }
-                }
                 let mut codes = [zero; 4];
                 for vector in 0..N {
                     let (at, is_whole) = (vector * S::LANES, WHOLE || vector + 1 < N);
