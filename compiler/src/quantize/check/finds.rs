@@ -13,7 +13,7 @@ const FIND_REACH: f32 = 3.0;
 const RARITY: usize = 4;
 /// Fewer samples do not show what is usual.
 const LEAST_SAMPLES: usize = 6;
-/// Of a larger output, only the peak of each short run is compared.
+/// Of a larger output, only the extremes of each short run are compared.
 const MOST_VALUES: usize = 1 << 18;
 
 /// What is compared of one output.
@@ -26,11 +26,12 @@ struct Outline {
 impl Outline {
     fn of(output: &Tensor) -> Self {
         let values = if output.elem().is_float() { output.to_f32() } else { Default::default() };
-        let runs = values.chunks(values.len().div_ceil(MOST_VALUES).max(1));
-        Self {
-            shape: output.shape().into(),
-            values: runs.filter_map(|run| run.iter().copied().reduce(f32::max)).collect(),
+        if values.len() <= MOST_VALUES {
+            return Self { shape: output.shape().into(), values: values.into() };
         }
+        let runs = values.chunks(values.len().div_ceil(MOST_VALUES / 2));
+        let extremes = |run: &[f32]| [f32::min, f32::max].map(|pick| run.iter().copied().fold(run[0], pick));
+        Self { shape: output.shape().into(), values: runs.flat_map(extremes).collect() }
     }
 }
 
@@ -78,13 +79,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_value_among_millions_is_found_in_the_last_sample() {
+    fn one_peak_or_dip_among_millions_is_found() {
         let mut outputs = Kept::default();
-        for sample in 0..8 {
+        for (sample, find) in [0.0, 0.0, -1.0, 0.0, 0.0, 0.0, 0.0, 1.0].into_iter().enumerate() {
             let mut values = vec![0.01 * sample as f32; 1_500_000];
-            values[1_234_567] += if sample == 7 { 1.0 } else { 0.0 };
-            outputs.push(vec![Tensor::vector(values), Tensor::vector(vec![sample])]).unwrap();
+            values[1_234_567] += find;
+            outputs.push(vec![Tensor::vector(values), Tensor::vector(vec![sample as i32])]).unwrap();
         }
-        assert_eq!(rare_finds(&outputs).unwrap(), [7]);
+        assert_eq!(rare_finds(&outputs).unwrap(), [2, 7]);
     }
 }
