@@ -5,13 +5,16 @@
 use std::ops::Range;
 
 use crate::Window;
-use crate::pool::{Pool, Scratch, Worker};
+use crate::pool::{Carver, Pool, Scratch};
 
 /// The bytes between the layers of a band, which fill half of a small second-level cache.
 const BAND_BYTES: usize = 256 << 10;
 
 /// An image with fewer bytes than this stays in that cache anyway.
 const LEAST_BYTES: usize = 512 << 10;
+
+/// Threads may do this many times the first layer's work, since each computes the lines at its borders again.
+const MOST_WORK: f32 = 1.3;
 
 /// Bands, and the shares of threads, are whole lines.
 const LEAST_LINES: usize = 16;
@@ -58,7 +61,7 @@ impl Link {
     }
 }
 
-/// Some lines of one layer's result, for one thread to compute.
+/// Some lines of one layer's result.
 #[derive(Debug)]
 pub struct Band<'a> {
     /// The layer's place in the chain.
@@ -71,16 +74,18 @@ pub struct Band<'a> {
     pub input: &'a [u8],
     /// Room for the lines of its result.
     pub out: &'a mut [u8],
-    /// The thread.
-    pub worker: &'a mut Worker,
+    /// The threads to use.
+    pub pool: &'a mut Pool,
+    /// Working memory beside theirs.
+    pub workspace: &'a mut Scratch,
 }
 
 /// Layers, each of which reads the result of the one before.
 #[derive(Clone, Debug)]
 pub struct Chain {
     links: Vec<Link>,
-    /// The most lines that one band takes of each layer's result.
-    lines: Vec<usize>,
+    /// The lines of the last result that one band gives.
+    band: usize,
 }
 
 /// The lines of a layer's result that a thread has at hand.
@@ -98,71 +103,145 @@ impl Chain {
     pub fn new(links: Vec<Link>) -> Self {
         assert!((2..=Self::MOST_LINKS).contains(&links.len()) && links.iter().all(Link::takes_bands));
         let between = |bytes: usize, pair: &[Link]| (bytes + pair[0].out_line()) * pair[1].window.stride[0];
-        let mut band = (BAND_BYTES / links.windows(2).fold(0, between)).max(1);
-        let mut lines = vec![0; links.len()];
-        for (lines, Link { window, .. }) in lines.iter_mut().zip(&links).rev() {
+        let band = (BAND_BYTES / links.windows(2).fold(0, between)).max(1);
+        Self { links, band }
+    }
+
+    /// The most lines of each layer's result that `band` lines of the last one take.
+    fn lines_for(&self, mut band: usize) -> [usize; Self::MOST_LINKS] {
+        let mut lines = [0; Self::MOST_LINKS];
+        for (lines, Link { window, .. }) in lines.iter_mut().zip(&self.links).rev() {
             *lines = band.min(window.output[0]);
             band = (*lines - 1) * window.stride[0] + window.kernel[0];
         }
-        Self { links, lines }
+        lines
+    }
+
+    /// The bytes that are held of each result but the last, for bands of `band` lines.
+    fn held_lens(&self, band: usize) -> impl Iterator<Item = usize> {
+        let earlier = &self.links[..self.links.len() - 1];
+        earlier.iter().zip(self.lines_for(band)).map(|(link, lines)| lines * link.out_line())
+    }
+
+    /// How many lines of the last result each task takes, unless there are too few to go round the threads.
+    fn share(&self, images: usize, threads: usize) -> Option<usize> {
+        let [first, last] = [self.links[0], self.links[self.links.len() - 1]].map(|link| link.window.output[0]);
+        if threads == 1 {
+            return Some(images * last);
+        }
+        // Two tasks a thread even out delays.
+        [2 * threads, threads].into_iter().find_map(|tasks| {
+            let share = (images * last).div_ceil(tasks);
+            let work = share / last * first + if share % last > 0 { self.lines_for(share % last)[0] } else { 0 };
+            ((tasks * work) as f32 <= MOST_WORK * (images * first) as f32).then_some(share)
+        })
     }
 
     /// Takes `images` through all the layers. `compute` does the work of each.
-    pub fn run(&self, images: &[u8], out: &mut [u8], pool: &mut Pool, compute: &(dyn Fn(Band<'_>) + Sync)) {
-        let (first, last) = (self.links[0], self.links.len() - 1);
-        let (height, out_line) = (self.links[last].window.output[0], self.links[last].out_line());
-        let image_len = first.window.input[0] * first.in_line();
-        let held_lens = || self.links[..last].iter().zip(&self.lines).map(|(link, lines)| lines * link.out_line());
-        let bytes = held_lens().map(Scratch::bytes_for::<u8>).sum();
-        // Each task computes the lines at its borders again, so there are only enough to even out delays.
-        let tasks = if pool.threads() == 1 { 1 } else { 2 * pool.threads() };
-        let share = (out.len() / out_line).div_ceil(tasks);
-        pool.chunks(out, share * out_line, |task, mut out, scratch| {
-            let (mut carver, worker) = scratch.carve_beside_worker(bytes);
-            let mut held: [Held<'_>; Self::MOST_LINKS - 1] = Default::default();
-            held.iter_mut().zip(held_lens()).for_each(|(held, len)| held.bytes = carver.take(len));
-            let mut line = task * share;
-            while !out.is_empty() {
-                let (number, top) = (line / height, line % height);
-                if top == 0 {
-                    held.iter_mut().for_each(|held| held.lines = 0..0);
-                }
-                let count = self.lines[last].min(height - top).min(out.len() / out_line);
-                let results = out.split_off_mut(..count * out_line).expect("within the length");
-                let image = Image { chain: self, number, bytes: &images[number * image_len..][..image_len], compute };
-                image.compute(&mut held[..last], top..top + count, results, worker);
-                line += count;
-            }
+    pub fn run(
+        &self,
+        images: &[u8],
+        out: &mut [u8],
+        workspace: &mut Scratch,
+        pool: &mut Pool,
+        compute: &(dyn Fn(Band<'_>) + Sync),
+    ) {
+        let last = self.links[self.links.len() - 1];
+        let (height, out_line) = (last.window.output[0], last.out_line());
+        let bytes = |band: usize| self.held_lens(band).map(Scratch::bytes_for::<u8>).sum();
+        let Some(share) = self.share(out.len() / out_line / height, pool.threads()) else {
+            // The threads share each layer instead, and their caches the tensors.
+            let (room, worker) = workspace.carve_beside_worker(bytes(height));
+            return Task { chain: self, images, compute, pool, workspace: &mut worker.workspace }
+                .run(height, 0, out, room);
+        };
+        pool.chunks(out, share * out_line, |task, out, scratch| {
+            let (room, worker) = scratch.carve_beside_worker(bytes(self.band));
+            let (pool, workspace) = (&mut worker.pool, &mut worker.workspace);
+            Task { chain: self, images, compute, pool, workspace }.run(self.band, task * share, out, room);
         });
     }
 }
 
-struct Image<'a> {
+struct Task<'a> {
     chain: &'a Chain,
-    number: usize,
-    bytes: &'a [u8],
+    images: &'a [u8],
     compute: &'a dyn Fn(Band<'_>),
+    pool: &'a mut Pool,
+    workspace: &'a mut Scratch,
 }
 
-impl Image<'_> {
-    /// Writes `lines` of the layer that follows those in `earlier`.
-    fn compute(&self, earlier: &mut [Held<'_>], lines: Range<usize>, out: &mut [u8], worker: &mut Worker) {
+impl Task<'_> {
+    /// Fills `out` with the last result from `line` on, which counts through all images, `band` lines at a time.
+    fn run(mut self, band: usize, mut line: usize, mut out: &mut [u8], mut room: Carver<'_>) {
+        let last = self.chain.links.len() - 1;
+        let (height, out_line) = (self.chain.links[last].window.output[0], self.chain.links[last].out_line());
+        let mut held: [Held<'_>; Chain::MOST_LINKS - 1] = Default::default();
+        held.iter_mut().zip(self.chain.held_lens(band)).for_each(|(held, len)| held.bytes = room.take(len));
+        while !out.is_empty() {
+            let (image, top) = (line / height, line % height);
+            if top == 0 {
+                held.iter_mut().for_each(|held| held.lines = 0..0);
+            }
+            let count = band.min(height - top).min(out.len() / out_line);
+            let results = out.split_off_mut(..count * out_line).expect("within the length");
+            self.compute(&mut held[..last], image, top..top + count, results);
+            line += count;
+        }
+    }
+
+    /// Writes `lines` of one image, for the layer that follows those in `earlier`.
+    fn compute(&mut self, earlier: &mut [Held<'_>], image: usize, lines: Range<usize>, out: &mut [u8]) {
         let (index, link) = (earlier.len(), self.chain.links[earlier.len()]);
-        let first_pixel = (self.number * link.window.output[0] + lines.start) * link.window.output[1];
+        let first_pixel = (image * link.window.output[0] + lines.start) * link.window.output[1];
         let ((window, read), in_line) = (link.part(lines), link.in_line());
         let input = match earlier.split_last_mut() {
-            None => &self.bytes[read.start * in_line..read.end * in_line],
+            None => &self.images[(image * link.window.input[0] + read.start) * in_line..][..read.len() * in_line],
             Some((held, earlier)) => {
                 let kept = if held.lines.contains(&read.start) { held.lines.end - read.start } else { 0 };
                 held.bytes.copy_within((held.lines.len() - kept) * in_line..held.lines.len() * in_line, 0);
                 let bytes = &mut held.bytes[..read.len() * in_line];
                 if kept < read.len() {
-                    self.compute(earlier, read.start + kept..read.end, &mut bytes[kept * in_line..], worker);
+                    self.compute(earlier, image, read.start + kept..read.end, &mut bytes[kept * in_line..]);
                 }
                 held.lines = read;
                 bytes
             }
         };
-        (self.compute)(Band { link: index, window, first_pixel, input, out, worker });
+        (self.compute)(Band {
+            link: index,
+            window,
+            first_pixel,
+            input,
+            out,
+            pool: self.pool,
+            workspace: self.workspace,
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_take_bands_only_while_their_borders_cost_little() {
+        let link = |height: usize, pad: usize| {
+            let (input, output) = ([112, 112], [112 + 2 * pad + 1 - height, 112]);
+            let window = Window {
+                batch: 1,
+                input,
+                output,
+                kernel: [height, 1],
+                stride: [1, 1],
+                dilation: [1, 1],
+                pad: [pad, 0],
+            };
+            Link { window, pixel_bytes: [96, 96] }
+        };
+        let mobile = Chain::new(vec![link(1, 0), link(3, 1)]);
+        assert_eq!([1, 2, 16, 64].map(|threads| mobile.share(1, threads)), [Some(112), Some(28), Some(7), None]);
+        let pooled = Chain::new(vec![link(1, 0), link(112, 0)]);
+        assert_eq!([1, 4].map(|images| pooled.share(images, 2)), [None, Some(1)]);
     }
 }

@@ -1,8 +1,8 @@
 //! Exact integer convolutions and matrix products.
 //!
 //! A [`Conv`] picks a method and packs the weights for it. Each method leaves blocks of exact sums in the first-level
-//! cache, and a store turns them into results. The choice depends only on the instruction set, the shape and the
-//! weights, and never changes a bit of the result.
+//! cache, and a store turns them into results. The choice depends on the instruction set, the shape and the weights,
+//! and only for leaving out zeros on the input. It never changes a bit of the result.
 
 mod choose;
 mod depthwise;
@@ -46,7 +46,7 @@ pub fn matrix_rows(rows: usize) -> Window {
 /// The most output pixels of [`SizeClass::FewRows`].
 const FEW_ROWS: usize = 8;
 
-/// All that the choice of a method takes from the size of the input. Inputs of one class can share a [`Conv`].
+/// What the size of the input decides about a method, beyond details. Inputs of one class can share a [`Conv`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SizeClass {
     /// So few output pixels that the time goes into reading the weights.

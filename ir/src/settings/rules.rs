@@ -82,7 +82,7 @@ pub struct Rules {
     pub limits_for_speed: Vec<GroupLimit>,
     /// From this many result pixels on, a convolution that is 3×3 of stride 1, or 5×5 and more, gains nothing from those limits.
     pub winograd_pixels: Option<usize>,
-    /// Whether a 3×3 depthwise convolution of bytes is faster if its sums fit 16 bits. qcc sees to that where it loses little.
+    /// Whether a 3×3 depthwise convolution of unsigned bytes is faster if its sums fit 16 bits. qcc sees to that where it loses little.
     ///
     /// The sizes of a channel's weights then add up to at most 257. Those of taps 0 and 3, 1 and 4, 2 and 5, and 6 and 7,
     /// counted line by line, each meet [`GroupLimit::PAIRS`].

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::numbers;
 use crate::context::Context;
+use crate::sizes::Sizes;
 use crate::step::{Bound, Io, Planned, Work};
 
 /// With more inputs, a whole window's products take so long that memory keeps up.
@@ -47,9 +48,13 @@ fn link(cx: &Context<'_>, id: NodeId, planned: &Planned) -> Option<Link> {
 fn before(cx: &Context<'_>, next: &Member, offer: fn(&Context<'_>, NodeId) -> Option<Planned>) -> Option<Member> {
     let data = next.planned.reads[0];
     let is_worth_it = next.link.has_large_input() && cx.graph.only_use(data).is_some() && !cx.is_constant(data);
-    let planned = is_worth_it.then(|| offer(cx, data.node()))??;
+    // Planning a branch or a loop takes long, and it is no member.
+    let planned = (is_worth_it && cx.graph[data.node()].op().bodies().is_empty()).then(|| offer(cx, data.node()))??;
     // An add that may broadcast in some run is checked only at the end of a step.
-    let is_certain = |&value: &Value| cx.graph.ty(value).shape == cx.graph.ty(data).shape;
+    let is_certain = |&value: &Value| {
+        let [own, whole] = [value, data].map(|value| &cx.graph.ty(value).shape);
+        own.len() == whole.len() && own.iter().zip(whole.iter()).all(|(own, whole)| own.must_equal(whole))
+    };
     let link = link(cx, data.node(), &planned).filter(|_| planned.unbroadcast.iter().all(is_certain))?;
     Some(Member { planned, link })
 }
@@ -76,7 +81,7 @@ pub(crate) fn plan(
     let last = &members[members.len() - 1].planned;
     let (shown_as, suffix, unbroadcast) = (last.shown_as, last.suffix, last.unbroadcast.clone());
     let chain = Arc::new(Chain::new(members.iter().map(|member| member.link).collect()));
-    let bind = move |sizes: &crate::sizes::Sizes<'_>| {
+    let bind = move |sizes: &Sizes<'_>| {
         let (mut steps, mut names, mut macs, mut first_read) = (Vec::new(), Vec::new(), 0, 1);
         for Member { planned, .. } in &members {
             let bound = match &planned.work {
@@ -90,26 +95,13 @@ pub(crate) fn plan(
         }
         let chain = chain.clone();
         let step = Bound::from_fn(format!("chain of {}", names.join("; ")), move |io| {
-            chain.run(
-                io.inputs[0],
-                io.outputs[0],
-                io.pool,
-                &|Band { link, window, first_pixel, input, out, worker }| {
-                    let (step, reads) = &steps[link];
-                    let inputs: SmallVec<[_; 3]> =
-                        [input].into_iter().chain(io.inputs[reads.clone()].iter().copied()).collect();
-                    step(
-                        &window,
-                        first_pixel,
-                        Io {
-                            inputs: &inputs,
-                            outputs: &mut [out],
-                            workspace: &mut worker.workspace,
-                            pool: &mut worker.pool,
-                        },
-                    );
-                },
-            );
+            let compute = |Band { link, window, first_pixel, input, out, pool, workspace }: Band<'_>| {
+                let (step, reads) = &steps[link];
+                let others = io.inputs[reads.clone()].iter().copied();
+                let inputs: SmallVec<[_; 3]> = [input].into_iter().chain(others).collect();
+                step(&window, first_pixel, Io { inputs: &inputs, outputs: &mut [out], workspace, pool });
+            };
+            chain.run(io.inputs[0], io.outputs[0], io.workspace, io.pool, &compute);
         });
         Some(Bound { macs, ..step })
     };

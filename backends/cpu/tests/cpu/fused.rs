@@ -113,6 +113,28 @@ fn integer_layers_a_residual_and_a_pool_run_in_one_chain() {
 }
 
 #[test]
+fn a_chain_of_too_few_lines_for_its_threads_is_right_too() {
+    let kernels = check(&parse(
+        "%x = input : f32[1,1024,1,16]\n%w = const : f32[128,1,1,16] = seeded(1)
+         %a = conv(%x, %w)\n%y = max_pool(%a) {kernel=[1024, 1]}",
+    ));
+    assert_eq!(kernels, ["chain of f32 conv; max pool"]);
+}
+
+#[test]
+fn a_residual_that_may_broadcast_over_the_batch_ends_a_chain() {
+    let graph = parse(
+        "%x = input : f32[?,128,128,1]\n%r = input : f32[?,128,128,8]\n%w = const : f32[8,1,1,1] = seeded(1)
+         %a = conv(%x, %w)\n%b = add(%a, %r)\n%y = max_pool(%b) {kernel=[2, 2], stride=[2, 2]}",
+    );
+    for batches in [[2, 1], [1, 2], [2, 2]] {
+        let inputs = [(batches[0], 1), (batches[1], 8)]
+            .map(|(batch, channels)| Tensor::seeded(DType::F32, &[batch, 128, 128, channels], 1).unwrap());
+        check_on(&graph, &inputs, Tolerance::Relative(2e-5));
+    }
+}
+
+#[test]
 fn a_head_of_few_channels_takes_its_bias_residual_and_activation() {
     for (inputs, outputs) in [(32, 1), (48, 2), (80, 3)] {
         let kernels = check(&parse(&format!(

@@ -18,7 +18,7 @@ use crate::quantize::{Mode, stages, target};
 pub(super) struct Switchboard<'a> {
     settled: Graph,
     fake_quants: Vec<NodeId>,
-    /// For the fake-quant of some weights, what rounding really left in their place and in the bias's. Compensation and
+    /// For the fake-quant of some weights, what [`rounded_freely`] leaves in their place and in the bias's. Compensation and
     /// bias correction remove far more noise from some layers than from others, so plain rounding would mislead.
     rounded: HashMap<NodeId, Vec<(Use, Tensor)>>,
     config: Config,
