@@ -56,9 +56,7 @@ pub use qcc_ir::diagnostic::{Error, ErrorKind, Result};
 pub use qcc_ir::{Graph, Tensor};
 pub use qcc_passes as passes;
 #[cfg(feature = "quantize")]
-pub use quantize::{
-    Check, Job, Mode, Preference, Profile, QuantizeOptions, Quantized, Repair, Stage, read_recipe, write_recipe,
-};
+pub use quantize::{Check, Job, Mode, Profile, QuantizeOptions, Quantized, Repair, Stage, read_recipe, write_recipe};
 #[cfg(feature = "reports")]
 pub use report::Report;
 pub use session::{Buffer, GenerateOptions, Generation, Latency, Runner, Session, SessionOptions, Step, Stream};

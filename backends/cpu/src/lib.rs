@@ -56,7 +56,6 @@ impl Backend for Cpu {
     fn rules(&self) -> Rules {
         let mut rules = Rules::default();
         rules.preferred_limits = vec![GroupLimit::FOURS];
-        rules.limits_for_speed = vec![GroupLimit::SIXTEENS];
         rules.short_depthwise_sums = true;
         rules.fuses_residuals = true;
         rules.winograd_pixels = Some(64);

@@ -8,8 +8,8 @@ use qcc::ir::Rounding;
 use qcc::ir::settings::Method;
 use qcc::passes::quantize::Io;
 use qcc::{
-    Compiler, Dataset, EvalOptions, Format, ImageOptions, LoadOptions, Loss, Mode, Optimizer, Preference,
-    QuantizeOptions, Ranges, Repair, Result, Schedule, SessionOptions, Tokenizer, TrainOptions, read_recipe,
+    Compiler, Dataset, EvalOptions, Format, ImageOptions, LoadOptions, Loss, Mode, Optimizer, QuantizeOptions, Ranges,
+    Repair, Result, Schedule, SessionOptions, Tokenizer, TrainOptions, read_recipe,
 };
 
 use crate::arrays::{Encoded, decoded};
@@ -150,7 +150,6 @@ impl Keywords {
         set!(options.activation_bits(self.within("activation_bits", 2..=16)?));
         set!(options.io(self.with("io", one_of(Io::ALL, Io::name))?));
         set!(options.method(self.with("method", one_of(Method::ALL, Method::name))?));
-        set!(options.prefer(self.with("prefer", one_of(Preference::ALL, Preference::name))?));
         set!(options.percentile(self.get("percentile")?));
         set!(options.recipe(self.input("recipe", files)?.map(read_recipe).transpose()?));
         set!(options.label_offset(self.get("label_offset")?));

@@ -13,7 +13,7 @@ use super::opt::readable;
 use super::overlap::Files;
 use super::print;
 use crate::text::{Columns, byte_size};
-use crate::{Compiler, Mode, Preference, Profile, QuantizeOptions, Quantized, Repair, read_recipe, write_recipe};
+use crate::{Compiler, Mode, Profile, QuantizeOptions, Quantized, Repair, read_recipe, write_recipe};
 use qcc_formats::Format;
 use qcc_formats::files::{check_writable, extension};
 use qcc_ir::diagnostic::{InFile, Result, quoted};
@@ -147,10 +147,6 @@ pub(super) struct QuantizeFlags {
     /// Let weights use their whole range; without VNNI, qcc is then slower and ONNX Runtime saturates
     #[arg(long)]
     full_range_weights: bool,
-    /// With speed, weights give up a few decibels for kernels that are faster on x86-64 processors without VNNI
-    #[arg(long, value_name = "WHAT", default_value = "accuracy", conflicts_with = "full_range_weights")]
-    #[arg(ignore_case = true, value_parser = one_of(Preference::ALL, Preference::name))]
-    prefer: Preference,
     /// Print what each pass did or declined, and why
     #[arg(long)]
     remarks: bool,
@@ -187,7 +183,7 @@ impl QuantizeFlags {
             options = options.recipe(read_recipe(path)?);
         }
         let options = options.mode(self.mode).io(self.io).require_integer(self.require_integer);
-        let options = options.label_offset(self.label_offset.into()).prefer(self.prefer);
+        let options = options.label_offset(self.label_offset.into());
         Ok(options.move_trained_grids(self.move_trained_grids).full_range_weights(self.full_range_weights))
     }
 

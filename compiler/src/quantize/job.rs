@@ -112,7 +112,6 @@ impl<'a> Job<'a> {
         config.defaults = options.defaults.clone();
         config.states = options.states.clone();
         config.io = options.io;
-        config.prefers_speed = options.preference == super::Preference::Speed;
         config.require_integer = options.require_integer;
         config.move_trained_grids = options.move_trained_grids;
         let nodes = source.live_order();

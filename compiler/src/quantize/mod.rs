@@ -19,7 +19,7 @@ pub use check::Check;
 use job::Goal;
 pub use job::Job;
 pub use mode::Mode;
-pub use options::{Preference, QuantizeOptions, Repair};
+pub use options::{QuantizeOptions, Repair};
 pub use profile::Profile;
 pub(crate) use provenance::{LayerCounts, REMARKS_KEY};
 use qcc_ir::diagnostic::Result;

@@ -26,19 +26,6 @@ pub enum Repair {
 
 qcc_ir::word_attribute!(Repair { Equalize = "equalize", Search = "search", Compensate = "compensate", Raise = "raise" });
 
-/// What comes first, where qcc has the choice.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Preference {
-    /// Weights bend to a faster kernel only where that loses next to nothing.
-    #[default]
-    Accuracy,
-    /// They give up a few decibels for kernels that are faster on x86-64 processors without VNNI.
-    Speed,
-}
-
-qcc_ir::word_attribute!(Preference { Accuracy = "accuracy", Speed = "speed" });
-
 type Watcher = dyn Fn(&str, &Graph) + Send + Sync;
 
 /// How to quantize. The default is 8 bits, for the CPU, with no data.
@@ -56,7 +43,6 @@ pub struct QuantizeOptions {
     pub(crate) require_integer: bool,
     pub(crate) move_trained_grids: bool,
     pub(crate) full_range_weights: bool,
-    pub(crate) preference: Preference,
     pub(crate) states: Vec<(String, String)>,
     pub(crate) skipped: Vec<Repair>,
     pub(crate) min_sqnr: Option<f64>,
@@ -158,12 +144,6 @@ impl QuantizeOptions {
     #[must_use]
     pub fn full_range_weights(self, full_range_weights: bool) -> Self {
         Self { full_range_weights, ..self }
-    }
-
-    /// Whether spare accuracy is spent on speed. It has no effect with [full-range weights](Self::full_range_weights).
-    #[must_use]
-    pub fn prefer(self, preference: Preference) -> Self {
-        Self { preference, ..self }
     }
 
     /// Feeds `output` back as `input` while calibrating, starting from zeros, and gives both one grid.

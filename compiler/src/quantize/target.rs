@@ -90,6 +90,5 @@ pub(super) fn foreseen_refusals(job: &Job<'_>, float: &Graph) -> Option<String> 
 /// Takes away the limits on weights that the target prefers, but can do without.
 pub(super) fn drop_limits_for_speed(rules: &mut Rules) {
     rules.preferred_limits.clear();
-    rules.limits_for_speed.clear();
     rules.short_depthwise_sums = false;
 }

@@ -22,8 +22,6 @@ impl GroupLimit {
     pub const PAIRS: Self = Self::new(1, 1, 128);
     /// What adding the pairs of two registers needs: weights 0, 1, 4 and 5 are a group, and 2, 3, 6 and 7 another.
     pub const FOURS: Self = Self::new(2, 2, 128);
-    /// What adding the pairs of eight registers needs.
-    pub const SIXTEENS: Self = Self::new(8, 2, 128);
 
     /// A limit on groups of `pairs` pairs, where `interleaved` groups take their pairs in turn.
     ///
@@ -78,8 +76,6 @@ pub struct Rules {
     pub integer_only: bool,
     /// Limits that make the target faster, best first. qcc meets one in the layers where that loses little.
     pub preferred_limits: Vec<GroupLimit>,
-    /// Limits that make it faster still, and cost more. They come first where the user prefers speed.
-    pub limits_for_speed: Vec<GroupLimit>,
     /// From this many result pixels on, a convolution that is 3×3 of stride 1, or 5×5 and more, gains nothing from those limits.
     pub winograd_pixels: Option<usize>,
     /// Whether a 3×3 depthwise convolution of unsigned bytes is faster if its sums fit 16 bits. qcc sees to that where it loses little.
@@ -110,7 +106,6 @@ impl Default for Rules {
             float_operators: Vec::new(),
             integer_only: false,
             preferred_limits: Vec::new(),
-            limits_for_speed: Vec::new(),
             winograd_pixels: None,
             short_depthwise_sums: false,
             required_limit: None,

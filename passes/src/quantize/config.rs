@@ -1,7 +1,7 @@
 //! What the quantization passes are asked for, and the grids that follow from it.
 
 use qcc_ir::ops::Conv;
-use qcc_ir::settings::{GroupLimit, LayerMode, Recipe, Rules, Settings};
+use qcc_ir::settings::{LayerMode, Recipe, Rules, Settings};
 use qcc_ir::{Granularity, Graph, Grid, NodeId, OpError, Storage, ensure, word_attribute};
 
 /// The types of a quantized model's inputs and outputs.
@@ -37,8 +37,6 @@ pub struct Config {
     pub convolutions_only: bool,
     /// Whether a trained grid that breaks the rules is moved rather than refused.
     pub move_trained_grids: bool,
-    /// Whether some accuracy may be spent on the target's limits on neighbouring weights.
-    pub prefers_speed: bool,
     /// Outputs that return as inputs, by name. Each pair gets one grid.
     pub states: Vec<(String, String)>,
 }
@@ -49,12 +47,6 @@ impl Config {
         self.defaults
             .overridden_by(&graph.annotations().settings(graph, id))
             .overridden_by(&self.recipe.settings(graph, id))
-    }
-
-    /// The limits on neighbouring weights that are worth trying, best first.
-    pub(crate) fn preferred_limits(&self) -> impl Iterator<Item = GroupLimit> {
-        let for_speed = self.rules.limits_for_speed.iter().filter(|_| self.prefers_speed);
-        for_speed.chain(&self.rules.preferred_limits).copied()
     }
 
     /// Why the settings keep the node's activations off calibrated grids, if they do.

@@ -56,26 +56,6 @@ fn the_figure_is_printed_and_stored_and_new_data_bears_it_out() {
 }
 
 #[test]
-fn preferring_speed_spends_a_few_decibels_on_longer_runs_of_weights() {
-    let scratch = Scratch::new();
-    scratch.write(
-        "float.qir",
-        "qir 1 %x = input : f32[1,8,8,64] %u = const : f32[32,1,1,64] = seeded(1)
-         %square = mul(%u, %u) %cube = mul(%square, %u) %w = mul(%cube, %square) %y = conv(%x, %w) output y = %y",
-    );
-    // Mostly small, as activations are.
-    let values = Tensor::seeded(DType::F32, &[32 * 64 * 64], 1).unwrap().to_f32().iter().map(|x| x.powi(9)).collect();
-    scratch.save_arrays("calib.npz", [("x", Tensor::from_vec::<f32>(&[32, 8, 8, 64], values))]);
-    for (preference, meets_it) in [("accuracy", false), ("Speed", true)] {
-        let (_, said) = scratch
-            .expect(0, &format!("quantize float.qir --calib calib.npz --prefer {preference} --remarks -o q.qir"));
-        assert_eq!(said.contains("meet the target's limit on groups of 16"), meets_it, "{said}");
-        let output = &scratch.json("eval q.qir --against float.qir --data calib.npz --seconds 0")["outputs"][0];
-        assert!(output["sqnr_db"].as_f64().unwrap() > 25.0, "{output}");
-    }
-}
-
-#[test]
 fn of_very_many_outputs_the_first_and_the_worst_are_printed() {
     let scratch = Scratch::new();
     let mut text = "qir 1 %x = input : f32[1,16]".to_owned();

@@ -12,8 +12,6 @@ pub(super) enum Limit {
     Pairs,
     /// In each run of eight, weights 0, 1, 4, 5 and weights 2, 3, 6, 7.
     Fours,
-    /// In each run of 32, the even pairs and the odd pairs. Only weights that were rounded for it meet it.
-    Sixteens,
 }
 
 /// Weights that were taken out of a panel: four for each column of a vector, within [`Limit::Pairs`].
@@ -42,7 +40,7 @@ impl Limit {
     fn groups(self) -> &'static [&'static [usize]] {
         match self {
             Self::Pairs => &[&[0, 1], &[2, 3], &[4, 5], &[6, 7]],
-            Self::Fours | Self::Sixteens => &[&[0, 1, 4, 5], &[2, 3, 6, 7]],
+            Self::Fours => &[&[0, 1, 4, 5], &[2, 3, 6, 7]],
         }
     }
 
@@ -51,7 +49,7 @@ impl Limit {
     fn holds(self, [a, b, c, d, e, f, g, h]: [i16; 8]) -> bool {
         match self {
             Self::Pairs => is_safe([a, b]) & is_safe([c, d]) & is_safe([e, f]) & is_safe([g, h]),
-            Self::Fours | Self::Sixteens => is_safe([a, b, e, f]) & is_safe([c, d, g, h]),
+            Self::Fours => is_safe([a, b, e, f]) & is_safe([c, d, g, h]),
         }
     }
 
@@ -76,15 +74,7 @@ impl Limit {
     }
 
     /// The extras for each vector and each step of four that [`Self::split`] would make, judged by a sample.
-    ///
-    /// [`Self::Sixteens`] takes no extras, so it is infinite there unless all weights meet that.
     pub fn extra_share(self, weights: &[i16], depth: usize) -> f32 {
-        if self == Self::Sixteens {
-            let pairs = |run: &[i16], first: usize| is_safe(run.chunks(2).skip(first).step_by(2).flatten().copied());
-            let holds =
-                weights.chunks(depth).flat_map(|column| column.chunks(32)).all(|run| pairs(run, 0) && pairs(run, 1));
-            return if holds { 0.0 } else { f32::INFINITY };
-        }
         let (padded, vectors) = (depth.next_multiple_of(8), weights.chunks(LANES * depth));
         let every = vectors.len().div_ceil(8);
         let (mut extras, mut steps) = (Vec::new(), 0);

@@ -423,21 +423,6 @@ fn a_few_large_weights_go_to_the_remainder() {
 }
 
 #[test]
-fn sixteen_products_share_a_word_only_if_every_run_allows_it() {
-    let (mut rng, mut pools) = (Rng::with_seed(7), [Pool::new(1), Pool::new(2)]);
-    for (inputs, weight) in [(96, 8), (256, -8), (147, 8)] {
-        let mut case = Case::filled(matrix_rows(23), [inputs, 72, 1], 255, |_| weight);
-        assert_ran_on_avx2(&case.check(&mut rng, &mut pools).into_iter().collect(), &["avx2 sixteens"]);
-        case.weights[40 * inputs + 37] += weight.signum();
-        let names = case.check(&mut rng, &mut pools);
-        assert!(names.iter().all(|name| !name.contains("sixteens")), "{names:?}");
-    }
-    let mut case = Case::new(&mut rng, matrix_rows(37), [160, 56, 1], Storage::U8);
-    case.weights.fill_with(|| rng.i16(-8..=8));
-    assert_ran_on_avx2(&case.check(&mut rng, &mut pools).into_iter().collect(), &["avx2 sixteens"]);
-}
-
-#[test]
 fn winograd_is_used_only_while_its_results_fit() {
     // 128 · 9 · 127 · 229 is just below 2²⁵.
     for (inputs, tiled) in [(229, true), (230, false)] {

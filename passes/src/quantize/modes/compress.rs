@@ -18,8 +18,6 @@ use crate::{Context, Pass, PassError};
 
 /// A layer takes a limit that makes it faster if its result keeps this many decibels, or loses less than one.
 const AMPLE_DECIBELS: f32 = 28.0;
-/// The same, where the user prefers speed.
-const DECIBELS_FOR_SPEED: f32 = 25.0;
 
 /// Below this, a layer's input stays in float.
 const LEAST_DECIBELS: f32 = 22.0;
@@ -139,7 +137,7 @@ impl<'a> Compress<'a> {
         let is_free =
             |limit: &GroupLimit| depth.is_multiple_of(limit.span) && required.is_none_or(|r| limit.size >= r.size);
         let is_shared = layers.iter().any(|layer| graph.only_use(layer.source).is_none());
-        let preferred = self.config.preferred_limits().filter(|limit| is_free(limit) && !is_shared);
+        let preferred = self.config.rules.preferred_limits.iter().copied().filter(|limit| is_free(limit) && !is_shared);
         let unmeasured = match bits < 8 || *prefers_blocks {
             true => Product::InBlocks,
             false => Product::Dynamic(Choice { limit: required, factors: None, decibels: None }),
@@ -168,11 +166,10 @@ impl<'a> Compress<'a> {
         if best < LEAST_DECIBELS {
             return Ok(Product::InFloat(Some(format!("8-bit rows would leave {best:.0} dB"))));
         }
-        let ample = if self.config.prefers_speed { DECIBELS_FOR_SPEED } else { AMPLE_DECIBELS };
         let mut chosen = (required, best);
         for limit in preferred.map(Some) {
             let decibels = trial.decibels(format(limit), factors.as_deref())?;
-            if decibels >= ample.min(best - 1.0) {
+            if decibels >= AMPLE_DECIBELS.min(best - 1.0) {
                 chosen = (limit, decibels);
                 break;
             }

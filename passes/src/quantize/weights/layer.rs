@@ -1,11 +1,11 @@
 //! A weight that waits to be rounded, seen as a matrix with a row for each output channel.
 
 use qcc_ir::ops::{Conv, FakeQuant, MatMul};
-use qcc_ir::settings::GroupLimit;
+use qcc_ir::settings::{GroupLimit, Rules};
 use qcc_ir::{Graph, Grid, NodeId, OpError, Tensor, Use, Value};
 
 use super::moments::Unfolding;
-use crate::quantize::{Config, flow};
+use crate::quantize::flow;
 
 pub(crate) struct Layer {
     /// The first reader's result, by its unique name.
@@ -93,17 +93,17 @@ impl Layer {
     }
 
     /// Whether the target would run this layer faster if its sums fit 16 bits.
-    pub fn gains_from_short_sums(&self, graph: &Graph, config: &Config) -> bool {
+    pub fn gains_from_short_sums(&self, graph: &Graph, rules: &Rules) -> bool {
         let is_whole_vector = matches!(self.weights.shape(), &[channels, 3, 3, 1] if channels >= 16);
         let slides = |conv: &Conv| conv.window.dilation[1] == 1 && conv.window.stride[1] <= 2;
-        config.rules.short_depthwise_sums
+        rules.short_depthwise_sums
             && is_whole_vector
             && self.is_depthwise(graph)
             && graph[self.readers[0]].op_as().is_some_and(slides)
     }
 
     /// Whether the target would run this layer faster if its weights met `limit`.
-    pub fn gains_from(&self, graph: &Graph, limit: GroupLimit, config: &Config) -> bool {
+    pub fn gains_from(&self, graph: &Graph, limit: GroupLimit, rules: &Rules) -> bool {
         let (node, shape) = (&graph[self.readers[0]], self.weights.shape());
         let pixels =
             qcc_ir::Dim::product(node.ty().shape.get(1..node.ty().rank().max(1) - 1).unwrap_or_default()).fixed();
@@ -114,12 +114,8 @@ impl Layer {
             (is_plain || is_large) && conv.groups == 1 && conv.window.dilation == [1, 1]
         };
         let has_own_method = node.op_as().is_some_and(suits_winograd)
-            && config.rules.winograd_pixels.is_some_and(|least| pixels.is_none_or(|pixels| pixels >= least));
-        // A first layer has few channels, on which all else rests, so its runs cross from tap to tap only if asked.
-        let row_len = self.channels_first().iter().skip(1).map(|&axis| shape[axis]).product::<usize>();
-        let crosses_taps = config.prefers_speed && !self.is_depthwise(graph) && row_len >= 3 * limit.span;
-        let has_runs = crosses_taps || self.depth().is_multiple_of(limit.span.max(4));
+            && rules.winograd_pixels.is_some_and(|least| pixels.is_none_or(|pixels| pixels >= least));
         // One row is bound by memory, whatever the inner loop.
-        has_runs && pixels != Some(1) && !has_own_method
+        self.depth().is_multiple_of(limit.span.max(4)) && pixels != Some(1) && !has_own_method
     }
 }

@@ -19,8 +19,6 @@ use crate::{Context, Fact, LayerForm, Pass, PassError};
 
 /// A preferred limit is met where it adds at most this share of the noise that the layer's input already brings.
 const CHEAP_SHARE: f64 = 0.5;
-/// The same, where the user prefers speed.
-const SHARE_FOR_SPEED: f64 = 4.0;
 /// It is also met where it raises the weights' own noise by at most this factor.
 const CHEAP_GROWTH: f64 = 1.3;
 
@@ -70,14 +68,15 @@ impl<'a> RoundWeights<'a> {
         let data = flow::upstream_grid(graph, layer.data).filter(|data| is_integer && data.storage().bits() <= 8);
         let input_noise = data.map_or(0.0, |data| f64::from(data.scale()).powi(2) / 12.0 * problem.energy());
         let may_limit = self.searches && data.is_some() && required.is_none();
-        let preferred = self.config.preferred_limits().filter(|_| may_limit);
+        let preferred = self.config.rules.preferred_limits.iter().filter(|_| may_limit);
         let name = graph[layer.readers[0]].name();
-        let share = if self.config.prefers_speed { SHARE_FOR_SPEED } else { CHEAP_SHARE };
-        for limit in preferred.filter(|&limit| problem.can_break(limit) && layer.gains_from(graph, limit, self.config))
+        for &limit in
+            preferred.filter(|&&limit| problem.can_break(limit) && layer.gains_from(graph, limit, &self.config.rules))
         {
             let (rounded, growth) = (problem.round(Some(limit)), problem.estimated_growth(limit));
             let GroupLimit { size, .. } = limit;
-            let is_cheap = problem.moments.is_some() && rounded.noise * (1.0 - 1.0 / growth) <= share * input_noise;
+            let is_cheap =
+                problem.moments.is_some() && rounded.noise * (1.0 - 1.0 / growth) <= CHEAP_SHARE * input_noise;
             if is_cheap || growth <= CHEAP_GROWTH {
                 context.applied(name, format!("its weights meet the target's limit on groups of {size}"));
                 return rounded;
@@ -90,10 +89,10 @@ impl<'a> RoundWeights<'a> {
         let rounded = problem.round(required);
         if may_limit
             && problem.moments.is_some()
-            && layer.gains_from_short_sums(graph, self.config)
+            && layer.gains_from_short_sums(graph, &self.config.rules)
             && let Some(short) = problem.round_for_short_sums()
         {
-            if short.noise - rounded.noise <= share * input_noise {
+            if short.noise - rounded.noise <= CHEAP_SHARE * input_noise {
                 context.applied(name, "its weights keep its sums within 16 bits");
                 return short;
             }

@@ -18,6 +18,8 @@ use crate::int::shuffled::SHUFFLE_BYTES;
 /// The rows of a tile, with 16 registers and with 32.
 const ROWS_256: usize = 4;
 const ROWS_512: usize = 6;
+/// Those of [`ShortWords`], which holds fewer operands.
+const SHORT_ROWS: usize = 6;
 
 /// The kernels that both widths have. Rates are those of AVX2 times `$gain`, but for the two that shuffle.
 macro_rules! kernels {
@@ -80,31 +82,23 @@ macro_rules! kernels {
                 run: $run::<Words<$vector, true>>,
                 ..WORDS
             },
-            Kernel {
-                name: concat!($set, " sixteens"),
-                step: 32,
-                rate: 134.0 * $gain,
-                limit: Some(Limit::Sixteens),
-                run: $run::<Sixteens<$vector>>,
-                ..PAIRS
-            },
         ]
     }};
 }
 
 /// The rates were measured on Zen 3, whose additions and shuffles have ports of their own.
-static AVX2: [Kernel; 9] = {
-    let [fours, pairs, shuffled_fours, shuffled_pairs, words, widened, sixteens] =
+static AVX2: [Kernel; 8] = {
+    let [fours, pairs, shuffled_fours, shuffled_pairs, words, widened] =
         kernels!("avx2", __m256i, run_256, ROWS_256, 1.0, [106.0, 88.0]);
     let crossed =
         Kernel { name: "avx2 crossed", rate: 80.0, row_terms: Some(row_terms), run: run_256::<Crossed>, ..words };
-    let short = Kernel { step: 2, rows: ROWS_512, rate: 65.0, run: run_short, ..words };
-    [fours, pairs, shuffled_fours, shuffled_pairs, crossed, words, widened, sixteens, short]
+    let short = Kernel { step: 2, rows: SHORT_ROWS, rate: 65.0, run: run_short, ..words };
+    [fours, pairs, shuffled_fours, shuffled_pairs, crossed, words, widened, short]
 };
 
 /// The narrower kernels are for layers of few columns. The rates are Skylake's, where two ports run all instructions on
 /// 512 bits, and three those on 256.
-static AVX512: [[Kernel; 7]; 2] = [
+static AVX512: [[Kernel; 6]; 2] = [
     kernels!("avx512", __m512i, run_512, ROWS_512, 4.0 / 3.0, [127.0, 105.0]),
     kernels!("avx2", __m256i, run_256, ROWS_256, 1.0, [95.0, 76.0]),
 ];
@@ -120,7 +114,7 @@ pub(super) fn spread(kernel: &'static Kernel) -> Option<(RunSpread, bool)> {
 #[target_feature(enable = "avx2")]
 unsafe fn run_spread(job: &Job<'_>, spread: &Spread<'_>) {
     // SAFETY: the caller vouches for the job.
-    unsafe { spread::panels::<ShortWords, ROWS_512, false>(job, spread) }
+    unsafe { spread::panels::<ShortWords, SHORT_ROWS, false>(job, spread) }
 }
 
 unsafe fn run_short(job: &Job<'_>) {
@@ -323,41 +317,6 @@ impl<T: Vector> Dot for Fours<T> {
             let weights = [vectors::<T, V>(w, 0), vectors::<T, V>(w, V)];
             for (sums, x) in sums.iter_mut().zip(x) {
                 T::add_fours_to_row(sums, [T::broadcast(x), T::broadcast(x.add(4))], weights, w);
-            }
-        }
-    }
-}
-
-/// Eight `vpmaddubsw` added in 16 bits, then widened: exact under [`Limit::Sixteens`].
-struct Sixteens<T>(PhantomData<T>);
-
-impl<T: Vector> Dot for Sixteens<T> {
-    type Sums = T;
-    const LANES: usize = T::LANES;
-    const X_BYTES: usize = 32;
-    const WEIGHT_BYTES: usize = 32 * T::LANES;
-
-    #[inline(always)]
-    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[T; V]; R], x: [*const u8; R], w: *const u8) {
-        let mut words = [[T::zeroed(); V]; R];
-        // SAFETY: a step has eight groups of weights, and 32 bytes in each row.
-        unsafe {
-            // Written out, since the compiler would leave a loop, whose counting then sets the pace.
-            macro_rules! groups {
-                ($($group:literal)*) => {$(
-                    let weights = vectors::<T, V>(w, $group * V);
-                    for (words, x) in words.iter_mut().zip(x) {
-                        let x = T::broadcast(x.add(4 * $group));
-                        for (words, weights) in words.iter_mut().zip(weights) {
-                            *words = if $group == 0 { T::pairs(x, weights) } else { words.add_pairs_in_words(x, weights) };
-                        }
-                    }
-                )*};
-            }
-            groups!(0 1 2 3 4 5 6 7);
-            let ones = T::broadcast([1_i16; 2].as_ptr().cast());
-            for (sum, words) in sums.as_flattened_mut().iter_mut().zip(words.as_flattened()) {
-                *sum = sum.add_words(*words, ones);
             }
         }
     }

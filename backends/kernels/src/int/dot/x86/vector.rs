@@ -21,10 +21,6 @@ pub(super) trait Vector: Pod {
     unsafe fn add_words(self, x: Self, weights: Self) -> Self;
     unsafe fn add_pairs(self, x: Self, weights: Self) -> Self;
     unsafe fn add_fours(self, x: [Self; 2], weights: [Self; 2]) -> Self;
-    /// The sums of pairs of products, in words.
-    unsafe fn pairs(x: Self, weights: Self) -> Self;
-    /// Adds those to the words of `self`.
-    unsafe fn add_pairs_in_words(self, x: Self, weights: Self) -> Self;
 
     /// [`Self::add_fours`] for a row of a tile. `weights` are those at `step`.
     #[inline(always)]
@@ -70,36 +66,6 @@ macro_rules! multiplies {
                     "vpaddd {sum}, {sum}, {t}",
                     sum = inout($class) self, x = in($class) x, w = in($class) weights, t = out($class) _,
                     ones = in($class) $ones,
-                    options(nomem, nostack, preserves_flags),
-                );
-            }
-            self
-        }
-
-        #[inline]
-        #[target_feature(enable = $features)]
-        unsafe fn pairs(x: Self, weights: Self) -> Self {
-            let pairs;
-            // SAFETY: an enabled instruction on registers alone.
-            unsafe {
-                asm!(
-                    "vpmaddubsw {pairs}, {x}, {w}",
-                    pairs = lateout($class) pairs, x = in($class) x, w = in($class) weights,
-                    options(nomem, nostack, preserves_flags),
-                );
-            }
-            pairs
-        }
-
-        #[inline]
-        #[target_feature(enable = $features)]
-        unsafe fn add_pairs_in_words(mut self, x: Self, weights: Self) -> Self {
-            // SAFETY: enabled instructions on registers alone.
-            unsafe {
-                asm!(
-                    "vpmaddubsw {t}, {x}, {w}",
-                    "vpaddw {sum}, {sum}, {t}",
-                    sum = inout($class) self, x = in($class) x, w = in($class) weights, t = out($class) _,
                     options(nomem, nostack, preserves_flags),
                 );
             }
