@@ -75,6 +75,8 @@ def test_refusals_are_exceptions(tmp_path: Path) -> None:
 
 
 def test_ctrl_c_stops_a_long_job() -> None:
+    # A shell's background job starts with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     timer = threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         timer.start()
