@@ -129,6 +129,11 @@ impl Isa {
         matches!(self.0, InstructionSet::Avx512 | InstructionSet::Avx512Vnni)
     }
 
+    /// Whether this is AVX2 on Zen or Zen 2, which multiply one vector of integers a cycle, and shift on another port.
+    pub(crate) fn has_one_multiplier(self) -> bool {
+        self.0 == InstructionSet::Avx2 && matches!(x86_family(), Some(0x17 | 0x18))
+    }
+
     /// The lanes of the vectors that `dispatch!` gives.
     pub(crate) fn lanes(self) -> usize {
         if self.has_avx512() || self == Self::PORTABLE { 16 } else { 8 }
@@ -143,6 +148,18 @@ impl Isa {
     pub(crate) fn for_lanes(self, len: usize) -> Self {
         if len <= 8 { self.narrowed() } else { self }
     }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn x86_family() -> Option<u32> {
+    // A virtual machine takes long to answer.
+    static SIGNATURE: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| std::arch::x86_64::__cpuid(1).eax);
+    Some(((*SIGNATURE >> 8) & 0xf) + ((*SIGNATURE >> 20) & 0xff))
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn x86_family() -> Option<u32> {
+    None
 }
 
 impl fmt::Display for Isa {

@@ -191,9 +191,7 @@ unsafe fn panel<D: Dot, const R: usize>(job: &Job<'_>) {
 
 #[inline(always)]
 unsafe fn tiles<D: Dot, const R: usize, const V: usize>(job: &Job<'_>) {
-    // The next panel arrives while this one is used. Going somewhat past its end is cheaper than a division.
-    let by = ((D::SHARED_BYTES + V * D::WEIGHT_BYTES) >> (job.rows / R).max(1).ilog2()).max(1);
-    let mut at = Cursor { row: 0, x: job.x, sums: job.sums, ahead: Ahead { at: job.ahead, by } };
+    let mut at = Cursor { row: 0, x: job.x, sums: job.sums, ahead: Ahead::of::<D, R, V>(job) };
     // SAFETY: the caller vouches for the job.
     unsafe {
         tiles_of::<D, R, V>(job, &mut at);
@@ -272,6 +270,12 @@ struct Ahead {
 }
 
 impl Ahead {
+    /// The next panel arrives while this one is used. Going somewhat past its end is cheaper than a division.
+    #[inline(always)]
+    fn of<D: Dot, const R: usize, const V: usize>(job: &Job<'_>) -> Self {
+        Self { at: job.ahead, by: ((D::SHARED_BYTES + V * D::WEIGHT_BYTES) >> (job.rows / R).max(1).ilog2()).max(1) }
+    }
+
     #[inline(always)]
     fn prefetch(&mut self, steps: usize) {
         prefetch(self.at);

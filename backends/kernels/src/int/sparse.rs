@@ -325,8 +325,10 @@ mod tests {
         let (filter, codes) = (Filter::matrix(&weights, [256, 512]), Codes { storage: Storage::U8, zero: 0 });
         let conv = Conv::skipping_zeros(isa, &filter, codes, &window).unwrap();
         let (sparse, rival) = (conv.sparse.unwrap(), conv.method.nanos(&window).unwrap());
-        for (percent, is_chosen) in [(10, true), (90, false)] {
-            let x: Vec<_> = (0..49 * 512).map(|_| if rng.u8(..100) < percent { rng.u8(..60) } else { 0 }).collect();
+        // Small codes are seldom widened, so with one multiplier they pay even without zeros.
+        let large = if isa.has_one_multiplier() { 255 } else { 60 };
+        for (percent, most, is_chosen) in [(10, 60, true), (90, large, false)] {
+            let x: Vec<_> = (0..49 * 512).map(|_| if rng.u8(..100) < percent { rng.u8(..most) } else { 0 }).collect();
             assert_eq!(sparse.nanos_below(&window, &x, rival).is_some(), is_chosen);
         }
         assert!(Conv::skipping_zeros(isa, &filter, Codes { zero: 7, ..codes }, &window).unwrap().sparse.is_none());

@@ -51,7 +51,12 @@ fn is_plain(window: &Window) -> bool {
 /// The fastest kernel for words, and the nanoseconds that it and the transforms take for a tile.
 fn choose(isa: Isa, inputs: usize, outputs: usize) -> (&'static Kernel, f32) {
     let vectors = inputs.div_ceil(2 * isa.lanes()) * 30 + outputs.div_ceil(isa.lanes()) * 25;
-    let transforms = vectors as f32 * if isa.has_avx2() { 1.0 } else { 3.0 } * (isa.lanes() as f32 / 8.0).sqrt();
+    let slowness = match isa.has_avx2() {
+        true if isa.has_one_multiplier() => 1.6,
+        true => 1.0,
+        false => 3.0,
+    };
+    let transforms = vectors as f32 * slowness * (isa.lanes() as f32 / 8.0).sqrt();
     let timed =
         Kernel::for_words(isa).map(|kernel| (kernel, POINTS as f32 * kernel.row_nanos(inputs, outputs) + transforms));
     timed.min_by(|a, b| a.1.total_cmp(&b.1)).expect("one kernel takes words")

@@ -1,5 +1,6 @@
 //! The steps for AVX2 and AVX-512 without VNNI, which have no dot product that is both fast and exact for all weights.
 
+mod shifted;
 mod vector;
 
 use std::arch::asm;
@@ -96,6 +97,21 @@ static AVX2: [Kernel; 8] = {
     [fours, pairs, shuffled_fours, shuffled_pairs, crossed, words, widened, short]
 };
 
+/// The rates were measured on Zen 2.
+static ONE_MULTIPLIER: [Kernel; 8] = {
+    let [fours, pairs, shuffled_fours, shuffled_pairs, crossed, words, widened, short] = &AVX2;
+    [
+        Kernel { rate: 81.0, run: shifted::run::<Fours<__m256i>>, ..*fours },
+        Kernel { rate: 67.0, run: shifted::run::<Pairs<__m256i>>, ..*pairs },
+        Kernel { rate: 78.0, run: shifted::run::<Shuffled<__m256i, true>>, ..*shuffled_fours },
+        Kernel { rate: 64.0, run: shifted::run::<Shuffled<__m256i, false>>, ..*shuffled_pairs },
+        Kernel { rate: 66.0, ..*crossed },
+        Kernel { rate: 52.0, ..*words },
+        Kernel { rate: 51.0, ..*widened },
+        Kernel { rate: 50.0, ..*short },
+    ]
+};
+
 /// The narrower kernels are for layers of few columns. The rates are Skylake's, where two ports run all instructions on
 /// 512 bits, and three those on 256.
 static AVX512: [[Kernel; 6]; 2] = [
@@ -104,11 +120,16 @@ static AVX512: [[Kernel; 6]; 2] = [
 ];
 
 pub(super) fn kernels(isa: Isa) -> &'static [Kernel] {
-    if isa.has_avx512() { AVX512.as_flattened() } else { &AVX2 }
+    match isa.has_avx512() {
+        true => AVX512.as_flattened(),
+        false if isa.has_one_multiplier() => &ONE_MULTIPLIER,
+        false => &AVX2,
+    }
 }
 
 pub(super) fn spread(kernel: &'static Kernel) -> Option<(RunSpread, bool)> {
-    std::ptr::eq(kernel, &AVX2[AVX2.len() - 1]).then_some((run_spread, false))
+    let is_short = [&AVX2, &ONE_MULTIPLIER].iter().any(|[.., short]| std::ptr::eq(kernel, short));
+    is_short.then_some((run_spread, false))
 }
 
 #[target_feature(enable = "avx2")]
@@ -396,6 +417,45 @@ pub(in crate::int) unsafe fn add_remainder(extras: &[Extra], x: &Rows<'_>, sums:
             } else {
                 tile::<1>(extras, first, x.stride, sums, stride);
                 row += 1;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+    use crate::int::panels::Panels;
+
+    /// A processor picks only one of the two lists, so both are run here.
+    #[test]
+    fn the_loops_on_bytes_are_exact_for_either_kind_of_core() {
+        if !Isa::best().has_avx2() {
+            return;
+        }
+        let kernels = AVX2.iter().chain(&ONE_MULTIPLIER).filter(|kernel| kernel.limit.is_some());
+        for (kernel, seed) in kernels.flat_map(|kernel| (0..60).map(move |seed| (kernel, seed))) {
+            let mut rng = Rng::with_seed(seed);
+            let (rows, columns) = (rng.usize(1..10), rng.usize(5..=16));
+            let depth = 8 * rng.choice([1, 2, 3, 7, 32, 33, 64, 65, 300]).unwrap();
+            // Those of one value reach the limits, or leave the greatest low bytes.
+            let sizes = rng.choice([-128..=127, -32..=32, 32..=32, -32..=-32, 64..=64, -64..=-64, -1..=0]).unwrap();
+            let weights: Vec<_> = (0..columns * depth).map(|_| rng.i16(sizes.clone())).collect();
+            let codes = rng.choice([0..=255, 255..=255, 0..=0, 1..=1]).unwrap();
+            let x: Vec<_> = (0..rows * depth).map(|_| rng.u8(codes.clone())).collect();
+            let bytes = x.iter().flat_map(|&code| [code, !code].into_iter().take(kernel.form.size()));
+
+            let (mut panels, mut sums) = (Panels::new(kernel, depth, 1, columns), vec![0; rows * 16]);
+            panels.push(&weights, |column| 1000 * column as i32);
+            let (bytes, stride) = (&bytes.collect::<Vec<_>>(), depth * kernel.form.size());
+            panels.multiply(0..1, &Rows { bytes, stride, count: rows, terms: &[], lines: [1, 0] }, &mut sums, 16);
+            for (x, sums) in x.chunks(depth).zip(sums.chunks(16)) {
+                for (column, weights) in weights.chunks(depth).enumerate() {
+                    let exact: i32 = x.iter().zip(weights).map(|(&x, &weight)| i32::from(x) * i32::from(weight)).sum();
+                    assert_eq!(sums[column], exact + 1000 * column as i32, "{}, seed {seed}", kernel.name);
+                }
             }
         }
     }
