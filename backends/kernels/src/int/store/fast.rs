@@ -24,10 +24,7 @@ impl Fast {
             (Scaling::Times(1.0), Then::Nothing) => are_finite,
             (Scaling::Over(step), Then::Leak(slope)) => is_bytes && slope.abs() <= 1.0 && are_small(2.0 / step),
             (Scaling::Times(1.0), Then::Add(Residual { multiplier, other, .. })) => {
-                are_finite
-                    && is_moderate(*multiplier)
-                    && is_moderate(other.scale)
-                    && other.storage.size() == result.storage.size()
+                are_finite && is_moderate(*multiplier) && is_moderate(other.scale) && other.storage.size() <= 2
             }
             (Scaling::Times(1.0), Then::Prelu(Prelu { factors, slopes, .. })) => {
                 is_bytes
@@ -49,11 +46,19 @@ impl Fast {
                 dispatch!(scaled.isa, write::<_, _>($narrowing, scaled, runs, finish, other))
             }};
         }
+        macro_rules! adding {
+            ($narrowing:expr, $residual:expr) => {
+                match $residual.other.storage.size() {
+                    1 => with!($narrowing, Added::<1>::new($residual)),
+                    _ => with!($narrowing, Added::<2>::new($residual)),
+                }
+            };
+        }
         match (self, &scaled.then, scaled.result.scaling) {
-            (Self::Words(words), Then::Add(residual), _) => with!(words, Added::new(residual)),
+            (Self::Words(words), Then::Add(residual), _) => adding!(words, residual),
             (Self::Words(words), ..) => with!(words, Alone),
             (Self::Bytes(bytes), &Then::Leak(slope), Scaling::Over(step)) => with!(bytes, Leaky { slope, step }),
-            (Self::Bytes(bytes), Then::Add(residual), _) => with!(bytes, Added::new(residual)),
+            (Self::Bytes(bytes), Then::Add(residual), _) => adding!(bytes, residual),
             (Self::Bytes(bytes), &Then::Prelu(Prelu { clamp, factors, .. }), _) => {
                 with!(bytes, Sloped { clamp, factors })
             }
@@ -67,7 +72,8 @@ impl Fast {
 
 /// What happens between scaling and rounding.
 trait Finish: Copy {
-    const ADDS: bool = false;
+    /// The bytes of a code of the residual, or 0 if there is none.
+    const RESIDUAL_SIZE: usize = 0;
     const HAS_SLOPES: bool = false;
 
     /// `other` has the residual's codes, without a sign, if this adds, and the bits of the slopes if it has them.
@@ -128,7 +134,7 @@ impl Finish for Sloped {
 }
 
 #[derive(Clone, Copy)]
-struct Added {
+struct Added<const SIZE: usize> {
     clamp: [f32; 2],
     multiplier: f32,
     other_scale: f32,
@@ -137,7 +143,7 @@ struct Added {
     other_zero: f32,
 }
 
-impl Added {
+impl<const SIZE: usize> Added<SIZE> {
     #[inline(always)]
     fn new(&Residual { clamp, multiplier, other }: &Residual) -> Self {
         const BASE: f32 = 8_388_608.0;
@@ -151,8 +157,8 @@ impl Added {
     }
 }
 
-impl Finish for Added {
-    const ADDS: bool = true;
+impl<const SIZE: usize> Finish for Added<SIZE> {
+    const RESIDUAL_SIZE: usize = SIZE;
 
     #[inline(always)]
     fn apply<S: Simd>(self, simd: S, scaled: S::F, other: S::I) -> S::F {
@@ -195,13 +201,13 @@ impl<S: Simd, R: Narrowing, F: Finish> Cursor<S, R, F> {
                 for vector in 0..N {
                     let (at, is_whole) = (vector * S::LANES, WHOLE || vector + 1 < N);
                     let sums = if is_whole { simd.read(sums.add(at)) } else { simd.read_part(sums.add(at), last) };
-                    let other = match F::ADDS {
-                        true if R::SIZE == 2 && is_whole => simd.read(other.cast::<u16>().add(at)),
-                        true if R::SIZE == 2 => simd.read_part(other.cast::<u16>().add(at), last),
-                        true if is_whole => simd.read(other.add(at)),
-                        true => simd.read_part(other.add(at), last),
-                        false if F::HAS_SLOPES => simd.read(self.slopes.add(column + at)),
-                        false => zero,
+                    let other = match F::RESIDUAL_SIZE {
+                        2 if is_whole => simd.read(other.cast::<u16>().add(at)),
+                        2 => simd.read_part(other.cast::<u16>().add(at), last),
+                        1 if is_whole => simd.read(other.add(at)),
+                        1 => simd.read_part(other.add(at), last),
+                        _ if F::HAS_SLOPES => simd.read(self.slopes.add(column + at)),
+                        _ => zero,
                     };
                     codes[vector] =
                         narrowing.round(simd, finish.apply(simd, simd.to_floats(sums) * multipliers[vector], other));
@@ -213,17 +219,18 @@ impl<S: Simd, R: Narrowing, F: Finish> Cursor<S, R, F> {
                     const { assert!(WHOLE || N <= 2) };
                     simd.write_part(out, vectors[0], len * R::SIZE);
                 }
-                let pitch = self.width * R::SIZE;
-                (sums, other, out) =
-                    (sums.wrapping_add(self.stride), other.wrapping_add(pitch), out.wrapping_add(pitch));
+                sums = sums.wrapping_add(self.stride);
+                other = other.wrapping_add(self.width * F::RESIDUAL_SIZE);
+                out = out.wrapping_add(self.width * R::SIZE);
             }
         }
     }
 
     #[inline(always)]
     fn advance(&mut self, len: usize) {
-        (self.sums, self.other, self.out) =
-            (self.sums.wrapping_add(len), self.other.wrapping_add(len * R::SIZE), self.out.wrapping_add(len * R::SIZE));
+        self.sums = self.sums.wrapping_add(len);
+        self.other = self.other.wrapping_add(len * F::RESIDUAL_SIZE);
+        self.out = self.out.wrapping_add(len * R::SIZE);
     }
 }
 
@@ -242,8 +249,8 @@ fn write<S: Simd, R: Narrowing, F: Finish>(
     let slopes = if let Then::Prelu(prelu) = &scaled.then { &prelu.slopes } else { &scaled.multipliers };
     assert!(element_size == R::SIZE && scaled.multipliers.len().min(slopes.len()) >= width + 2 * block);
     let (multipliers, slopes) = (scaled.multipliers.as_ptr(), slopes.as_ptr());
-    assert!(!F::ADDS || (at + (count - 1) * width + len) * R::SIZE <= other.len());
-    let other = other.as_ptr().wrapping_add(at * R::SIZE);
+    assert!((at + (count - 1) * width + len) * F::RESIDUAL_SIZE <= other.len());
+    let other = other.as_ptr().wrapping_add(at * F::RESIDUAL_SIZE);
     let mut cursor =
         Cursor { simd, narrowing, finish, count, stride, width, multipliers, slopes, sums: sums.as_ptr(), other, out };
     let (advance, mut left) = (if width > block { block } else { usize::from(block as u8 % width as u8) }, len);
