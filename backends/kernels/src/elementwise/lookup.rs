@@ -1,6 +1,6 @@
 //! Functions of a code, or of two 8-bit codes, read from a table.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use crate::Isa;
 use crate::pool::Pool;
@@ -28,8 +28,8 @@ impl Lookup {
             let keys = &keys[first * 64 * self.key_size..];
             match (self.key_size, self.value_size) {
                 (1, 1) => dispatch!(isa, bytes(self.table.first_chunk().expect("an entry for each byte"), keys, out)),
-                (1, _) => self.each(keys.iter().map(|&key| key.into()), out),
-                _ => self.each(cast_slice::<u8, u16>(keys).iter().map(|&key| key.into()), out),
+                (1, _) => self.each::<{ 1 << 8 }>(keys.iter().map(|&key| key.into()), out),
+                _ => self.each::<{ 1 << 16 }>(cast_slice::<u8, u16>(keys).iter().map(|&key| key.into()), out),
             }
         });
     }
@@ -38,19 +38,22 @@ impl Lookup {
     pub fn run_pairs(&self, [high, low]: [&[u8]; 2], out: &mut [u8], pool: &mut Pool) {
         pool.rows(out, 64 * self.value_size, high.len() / 2, |first, out, _| {
             let pairs = high[first * 64..].iter().zip(&low[first * 64..]);
-            self.each(pairs.map(|(&high, &low)| usize::from(high) << 8 | usize::from(low)), out);
+            self.each::<{ 1 << 16 }>(pairs.map(|(&high, &low)| usize::from(high) << 8 | usize::from(low)), out);
         });
     }
 
+    /// A table whose size is known needs no check of each key, and the loop is then unrolled.
     #[inline(always)]
-    fn each(&self, keys: impl Iterator<Item = usize>, out: &mut [u8]) {
-        fn copy<const N: usize>(table: &[[u8; N]], keys: impl Iterator<Item = usize>, out: &mut [[u8; N]]) {
+    fn each<const KEYS: usize>(&self, keys: impl Iterator<Item = usize>, out: &mut [u8]) {
+        #[inline(always)]
+        fn copy<T: Pod, const KEYS: usize>(table: &[u8], keys: impl Iterator<Item = usize>, out: &mut [u8]) {
+            let (table, out) = (&cast_slice::<u8, T>(table)[..KEYS], cast_slice_mut::<u8, T>(out));
             out.iter_mut().zip(keys).for_each(|(out, key)| *out = table[key]);
         }
         match self.value_size {
-            1 => copy::<1>(cast_slice(&self.table), keys, cast_slice_mut(out)),
-            2 => copy::<2>(cast_slice(&self.table), keys, cast_slice_mut(out)),
-            _ => copy::<4>(cast_slice(&self.table), keys, cast_slice_mut(out)),
+            1 => copy::<[u8; 1], KEYS>(&self.table, keys, out),
+            2 => copy::<[u8; 2], KEYS>(&self.table, keys, out),
+            _ => copy::<[u8; 4], KEYS>(&self.table, keys, out),
         }
     }
 }
