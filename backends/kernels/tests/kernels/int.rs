@@ -156,7 +156,7 @@ impl Store {
         };
         let own = encoder(rng);
         let added = (own.storage != Storage::F32 && rng.u8(..3) == 0).then(|| {
-            let storage = ALL[rng.usize(..3)];
+            let storage = ALL[rng.usize(..4)];
             let other = Decoder { storage, zero: any_code(rng, storage), scale: rng.f32() };
             (rng.f32(), other, sums.iter().map(|_| any_code(rng, storage)).collect(), encoder(rng))
         });
