@@ -134,6 +134,11 @@ impl Isa {
         self.0 == InstructionSet::Avx2 && matches!(x86_family(), Some(0x17 | 0x18))
     }
 
+    /// Whether this is VNNI on Zen 4, which multiplies 512 bits a cycle, and adds as many on other ports.
+    pub(crate) fn is_zen_4(self) -> bool {
+        self.0 == InstructionSet::Avx512Vnni && x86_family() == Some(0x19)
+    }
+
     /// The lanes of the vectors that `dispatch!` gives.
     pub(crate) fn lanes(self) -> usize {
         if self.has_avx512() || self == Self::PORTABLE { 16 } else { 8 }

@@ -42,7 +42,7 @@ pub(super) fn choose(
         (least >= low && greatest <= high)
             && (kernel.form == Form::Words || byte_codes)
             && (kernel.limit.is_none() || narrow)
-            && (kernel.row_terms.is_none() || (narrow && byte_codes && greatest <= i16::MAX - 255))
+            && (kernel.crossing.is_none() || (narrow && byte_codes && greatest <= i16::MAX - 255))
     });
     let in_place = |kernel: &'static Kernel| {
         Reading::new(kernel, filter, window)

@@ -45,8 +45,27 @@ impl Form {
     }
 }
 
-/// Writes one term for each of `rows` rows: see [`Kernel::row_terms`].
-pub(super) type RowTerms = unsafe fn(x: &[i16], stride: usize, depth: usize, terms: &mut [i32]);
+/// Winograd's inner product, `x₀w₀ + x₂w₂ = (x₀ + w₂)(x₂ + w₀) − x₀x₂ − w₀w₂`, which trades multiplies for additions.
+///
+/// Each sum of a weight and an activation must fit an `i16`. A term for each row and one for each column are taken off.
+#[derive(Clone, Copy)]
+pub(super) struct Crossing {
+    /// How many runs of four words are crossed at the start of each step. The rest are multiplied plainly.
+    pub runs: usize,
+    /// Writes the term of each row.
+    pub row_terms: unsafe fn(x: &[i16], stride: usize, depth: usize, terms: &mut [i32]),
+}
+
+impl Crossing {
+    /// `Σ w₀w₂ + w₁w₃` over the crossed runs.
+    pub fn column_term(self, column: &[i16], step: usize) -> i32 {
+        let runs = column.chunks_exact(step).flat_map(|step| &step.as_chunks::<4>().0[..self.runs]);
+        runs.fold(0_i32, |sum, run| {
+            let [a, b, c, d] = run.map(i32::from);
+            sum.wrapping_add(a * c).wrapping_add(b * d)
+        })
+    }
+}
 
 pub(super) type RunSpread = unsafe fn(&Job<'_>, &Spread<'_>);
 
@@ -69,9 +88,8 @@ pub(super) struct Kernel {
     pub rate: f32,
     /// What weights must meet for the loop not to saturate.
     pub limit: Option<Limit>,
-    /// Present if the loop adds weights to activations before it multiplies. Each such sum must fit an `i16`, and
-    /// the loop leaves a term for each row and one for each column to take off.
-    pub row_terms: Option<RowTerms>,
+    /// Present if the loop adds weights to activations before it multiplies.
+    pub crossing: Option<Crossing>,
     pub run: unsafe fn(&Job<'_>),
 }
 
@@ -130,7 +148,7 @@ impl Kernel {
     /// The time for one row of activations, in nanoseconds.
     pub fn row_nanos(&self, depth: usize, columns: usize) -> f32 {
         let (depth, columns) = (depth.next_multiple_of(self.step) as f32, columns.next_multiple_of(self.lanes) as f32);
-        let terms = if self.row_terms.is_some() { 0.7 + (depth + columns) / 80.0 } else { 0.0 };
+        let terms = if self.crossing.is_some() { 0.7 + (depth + columns) / 80.0 } else { 0.0 };
         depth * columns / self.rate + terms
     }
 }
@@ -170,6 +188,8 @@ trait Dot {
     const WEIGHT_BYTES: usize;
     /// The bytes of a panel that one step takes beside those.
     const SHARED_BYTES: usize = 0;
+    /// How many cache lines of the next panel a long step asks for. With 0, the steps are short and go in twos.
+    const PREFETCHES: usize = 0;
 
     unsafe fn step<const R: usize, const V: usize>(sums: &mut [[Self::Sums; V]; R], x: [*const u8; R], w: *const u8);
 
@@ -229,19 +249,27 @@ unsafe fn tiles_of<D: Dot, const R: usize, const V: usize>(job: &Job<'_>, at: &m
             }
             D::begin(&mut sums);
             let (mut first, mut weights) = (at.x, job.weights);
-            if job.steps % 2 == 1 {
-                D::step(&mut sums, rows(first, offsets), weights);
-                at.ahead.prefetch(1);
-                (first, weights) = (first.add(D::X_BYTES), weights.add(step_bytes));
-            }
-            while weights != end {
-                D::step(&mut sums, rows(first, offsets), weights);
-                D::step(&mut sums, rows(first.add(D::X_BYTES), offsets), weights.add(step_bytes));
-                if R == 1 {
-                    at.ahead.prefetch(1);
+            if D::PREFETCHES > 0 {
+                while weights != end {
+                    D::step(&mut sums, rows(first, offsets), weights);
+                    (0..D::PREFETCHES).for_each(|_| at.ahead.prefetch(1));
+                    (first, weights) = (first.add(D::X_BYTES).map_addr(opaque), weights.add(step_bytes));
                 }
-                at.ahead.prefetch(if R == 1 { 1 } else { 2 });
-                (first, weights) = (first.add(2 * D::X_BYTES).map_addr(opaque), weights.add(2 * step_bytes));
+            } else {
+                if job.steps % 2 == 1 {
+                    D::step(&mut sums, rows(first, offsets), weights);
+                    at.ahead.prefetch(1);
+                    (first, weights) = (first.add(D::X_BYTES), weights.add(step_bytes));
+                }
+                while weights != end {
+                    D::step(&mut sums, rows(first, offsets), weights);
+                    D::step(&mut sums, rows(first.add(D::X_BYTES), offsets), weights.add(step_bytes));
+                    if R == 1 {
+                        at.ahead.prefetch(1);
+                    }
+                    at.ahead.prefetch(if R == 1 { 1 } else { 2 });
+                    (first, weights) = (first.add(2 * D::X_BYTES).map_addr(opaque), weights.add(2 * step_bytes));
+                }
             }
             D::finish(&mut sums, job, at.row);
             for sums in &sums {
@@ -273,7 +301,8 @@ impl Ahead {
     /// The next panel arrives while this one is used. Going somewhat past its end is cheaper than a division.
     #[inline(always)]
     fn of<D: Dot, const R: usize, const V: usize>(job: &Job<'_>) -> Self {
-        Self { at: job.ahead, by: ((D::SHARED_BYTES + V * D::WEIGHT_BYTES) >> (job.rows / R).max(1).ilog2()).max(1) }
+        let bytes = (D::SHARED_BYTES + V * D::WEIGHT_BYTES) / D::PREFETCHES.max(1);
+        Self { at: job.ahead, by: (bytes >> (job.rows / R).max(1).ilog2()).max(1) }
     }
 
     #[inline(always)]

@@ -17,7 +17,7 @@ impl LaneKernel {
                 Form::UnsignedBytes => bits <= 8,
                 form => form == Form::Words && kernel.weight_size == 2,
             };
-            let has_no_conditions = kernel.limit.is_none() && kernel.row_terms.is_none();
+            let has_no_conditions = kernel.limit.is_none() && kernel.crossing.is_none();
             is_wide_enough && has_no_conditions && kernel.group * kernel.weight_size == 4 && kernel.lanes == isa.lanes()
         };
         Kernel::all(isa).iter().filter(suits).max_by(|a, b| a.rate.total_cmp(&b.rate)).map(Self)

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::dot::{Form, Job, Kernel, RunSpread, Spread};
+use super::dot::{Crossing, Form, Job, Kernel, RunSpread, Spread};
 use super::limit::{self, Extra, pad_columns};
 use super::memory::Memory;
 use super::shuffled;
@@ -92,7 +92,8 @@ impl Panels {
 
         let mut starts = [0; WIDEST];
         for (index, column) in weights.chunks_exact(padded).enumerate() {
-            starts[index] = start(index).wrapping_sub(if kernel.row_terms.is_some() { column_term(column) } else { 0 });
+            let term = kernel.crossing.map_or(0, |crossing| crossing.column_term(column, kernel.step));
+            starts[index] = start(index).wrapping_sub(term);
         }
 
         let bytes = &mut self.memory[self.used..][..depth / kernel.step * kernel.step_bytes(width)];
@@ -126,7 +127,7 @@ impl Panels {
     /// Both must have room for a multiple of four rows, and `x` for a multiple of 16 words in the last.
     #[inline(always)]
     pub fn row_terms<'a>(&self, x: &'a [u8], stride: usize, count: usize, terms: &'a mut [i32]) -> Rows<'a> {
-        if let Some(row_terms) = self.kernel.row_terms {
+        if let Some(Crossing { row_terms, .. }) = self.kernel.crossing {
             // SAFETY: this CPU can run the kernel, and the function checks its own bounds.
             unsafe { row_terms(cast_slice(x), stride / 2, self.depth(), &mut terms[..count.next_multiple_of(4)]) };
         }
@@ -157,7 +158,7 @@ impl Panels {
         let line_len = if lines == 1 { depth } else { depth / lines };
         assert!(lines == 1 || (self.spread.is_some() && part.len() == depth && line_len.is_multiple_of(kernel.step)));
         assert!(last_row * x.stride + (lines - 1) * line_stride + line_len * kernel.form.size() <= x.bytes.len());
-        assert!(last_row * stride + stride <= sums.len() && (kernel.row_terms.is_none() || x.count <= x.terms.len()));
+        assert!(last_row * stride + stride <= sums.len() && (kernel.crossing.is_none() || x.count <= x.terms.len()));
         let mut job = Job {
             x: x.bytes[part.start * kernel.form.size()..].as_ptr(),
             x_stride: x.stride,
@@ -202,14 +203,6 @@ impl Panels {
             job.sums = job.sums.wrapping_add(width);
         }
     }
-}
-
-/// `Σ w₀w₂ + w₁w₃` over runs of four: see [`Kernel::row_terms`].
-fn column_term(column: &[i16]) -> i32 {
-    column.as_chunks::<4>().0.iter().fold(0_i32, |sum, run| {
-        let [a, b, c, d] = run.map(i32::from);
-        sum.wrapping_add(a * c).wrapping_add(b * d)
-    })
 }
 
 /// Lays out `columns`, which are `padded` long, as `[depth / GROUP][width][GROUP]`.

@@ -77,7 +77,8 @@ impl Winograd {
         let arithmetic = (window.batch * down * across) as f32 * choose(isa, stacked, outputs).1;
         // The weights are eight times as large or more, and large ones come from memory.
         let bytes = (2 * POINTS * stacked * outputs) as f32;
-        let reading = bytes / if bytes < 1e6 { 40.0 } else { 9.0 };
+        let memory_rate = if isa.is_zen_4() { 20.0 } else { 9.0 };
+        let reading = bytes / if bytes < 1e6 { 40.0 } else { memory_rate };
         // A larger window's weights may meet the limit on fours, as they do in files of the first release.
         let is_rival =
             |kernel: &&Kernel| kernel.limit.is_none() || (!is_plain(window) && kernel.limit == Some(Limit::Fours));

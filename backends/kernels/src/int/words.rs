@@ -50,7 +50,7 @@ pub(crate) struct WordMatrix {
 
 impl WordMatrix {
     pub fn new(isa: Isa, [depth, columns]: [usize; 2]) -> Self {
-        let plain = Kernel::for_words(isa).filter(|kernel| kernel.row_terms.is_none());
+        let plain = Kernel::for_words(isa).filter(|kernel| kernel.crossing.is_none());
         let fastest = plain.min_by(|a, b| a.row_nanos(depth, columns).total_cmp(&b.row_nanos(depth, columns)));
         Self { kernel: fastest.expect("one kernel takes words"), depth, columns }
     }

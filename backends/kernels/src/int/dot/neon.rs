@@ -21,7 +21,7 @@ const WORDS: Kernel = Kernel {
     rows: ROWS,
     rate: 12.0,
     limit: None,
-    row_terms: None,
+    crossing: None,
     run: widening::<false>,
 };
 

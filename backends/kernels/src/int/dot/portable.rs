@@ -17,7 +17,7 @@ const WORDS: Kernel = Kernel {
     rows: ROWS,
     rate: 12.0,
     limit: None,
-    row_terms: None,
+    crossing: None,
     run: run::<i16>,
 };
 

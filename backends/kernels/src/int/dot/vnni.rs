@@ -58,7 +58,7 @@ const fn kernels<T: Vnni>(
         rows,
         rate,
         limit: None,
-        row_terms: None,
+        crossing: None,
         run: run[0],
     };
     let words = Kernel {
@@ -84,7 +84,8 @@ pub(super) mod x86 {
     use std::sync::LazyLock;
 
     use super::{Job, Kernel, ROWS_256, ROWS_512, Step, Vnni, kernels};
-    use crate::int::dot::{RunSpread, Spread, check, panel, spread};
+    use crate::int::dot::x86::crossed::MostlyCrossed;
+    use crate::int::dot::{Dot, RunSpread, Spread, check, panel, spread};
     use crate::{InstructionSet, Isa};
 
     // The rates are what `llvm-mca` gives these loops on Alder Lake and on Ice Lake.
@@ -94,14 +95,30 @@ pub(super) mod x86 {
         ["avx512-vnni bytes", "avx512-vnni words"],
         ROWS_512,
         335.0,
-        [avx512::<false>, avx512::<true>],
+        [avx512::<Step<__m512i, false>>, avx512::<Step<__m512i, true>>],
     );
+
+    /// The rates were measured on Zen 4.
+    pub(super) static ZEN_4: [Kernel; 3] = {
+        let [bytes, words] = &AVX512;
+        let crossed = Kernel {
+            name: "avx512-vnni crossed",
+            step: MostlyCrossed::STEP,
+            rate: 160.0,
+            crossing: Some(MostlyCrossed::CROSSING),
+            run: avx512::<MostlyCrossed>,
+            ..*words
+        };
+        [Kernel { rate: 230.0, ..*bytes }, Kernel { rate: 115.0, ..*words }, crossed]
+    };
 
     /// The VNNI kernels of `isa`, if it has any and they agree with plain arithmetic on this CPU.
     pub(in crate::int::dot) fn checked(isa: Isa) -> Option<&'static [Kernel]> {
         static AVX_WORKS: LazyLock<bool> = LazyLock::new(|| AVX.iter().all(check::is_exact));
         static AVX512_WORKS: LazyLock<bool> = LazyLock::new(|| AVX512.iter().all(check::is_exact));
+        static ZEN_4_WORKS: LazyLock<bool> = LazyLock::new(|| ZEN_4.iter().all(check::is_exact));
         match isa.set() {
+            _ if isa.is_zen_4() && *ZEN_4_WORKS => Some(&ZEN_4),
             InstructionSet::AvxVnni if *AVX_WORKS => Some(&AVX),
             InstructionSet::Avx512Vnni if *AVX512_WORKS => Some(&AVX512),
             _ => None,
@@ -109,10 +126,12 @@ pub(super) mod x86 {
     }
 
     pub(in crate::int::dot) fn spread(kernel: &'static Kernel) -> Option<(RunSpread, bool)> {
-        let all: [(_, RunSpread, _); 3] = [
+        let all: [(_, RunSpread, _); 5] = [
             (&AVX[0], avx_spread, false),
             (&AVX512[0], avx512_spread::<false>, true),
             (&AVX512[1], avx512_spread::<true>, true),
+            (&ZEN_4[0], avx512_spread::<false>, true),
+            (&ZEN_4[1], avx512_spread::<true>, true),
         ];
         all.into_iter().find(|(own, ..)| std::ptr::eq(*own, kernel)).map(|(_, run, twins)| (run, twins))
     }
@@ -136,9 +155,9 @@ pub(super) mod x86 {
     }
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
-    unsafe fn avx512<const WORDS: bool>(job: &Job<'_>) {
+    unsafe fn avx512<D: Dot>(job: &Job<'_>) {
         // SAFETY: the caller vouches for the job.
-        unsafe { panel::<Step<__m512i, WORDS>, ROWS_512>(job) }
+        unsafe { panel::<D, ROWS_512>(job) }
     }
 
     macro_rules! vnni {
@@ -227,6 +246,14 @@ mod tests {
     fn both_tilings_are_exact_with_a_stand_in_for_the_instructions() {
         assert!(stand_ins::<8, ROWS_256>().iter().all(check::is_exact));
         assert!(stand_ins::<16, ROWS_512>().iter().all(check::is_exact));
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[test]
+    fn the_kernels_for_zen_4_are_exact_wherever_they_can_run() {
+        if crate::Isa::new(crate::InstructionSet::Avx512Vnni).is_some() {
+            assert!(x86::ZEN_4.iter().all(check::is_exact));
+        }
     }
 
     #[test]

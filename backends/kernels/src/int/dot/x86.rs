@@ -1,13 +1,14 @@
 //! The steps for AVX2 and AVX-512 without VNNI, which have no dot product that is both fast and exact for all weights.
 
+pub(super) mod crossed;
 mod shifted;
 mod vector;
 
-use std::arch::asm;
 use std::arch::x86_64::*;
 use std::marker::PhantomData;
 
 use bytemuck::{Zeroable, cast};
+use crossed::Crossed;
 use vector::{Vector, vectors};
 
 use super::{Dot, Form, Job, Kernel, RunSpread, Spread, panel, spread};
@@ -35,7 +36,7 @@ macro_rules! kernels {
             rows: $rows,
             rate: 72.0 * $gain,
             limit: None,
-            row_terms: None,
+            crossing: None,
             run: $run::<Words<$vector, false>>,
         };
         const PAIRS: Kernel = Kernel {
@@ -91,8 +92,13 @@ macro_rules! kernels {
 static AVX2: [Kernel; 8] = {
     let [fours, pairs, shuffled_fours, shuffled_pairs, words, widened] =
         kernels!("avx2", __m256i, run_256, ROWS_256, 1.0, [106.0, 88.0]);
-    let crossed =
-        Kernel { name: "avx2 crossed", rate: 80.0, row_terms: Some(row_terms), run: run_256::<Crossed>, ..words };
+    let crossed = Kernel {
+        name: "avx2 crossed",
+        rate: 80.0,
+        crossing: Some(Crossed::CROSSING),
+        run: run_256::<Crossed>,
+        ..words
+    };
     let short = Kernel { step: 2, rows: SHORT_ROWS, rate: 65.0, run: run_short, ..words };
     [fours, pairs, shuffled_fours, shuffled_pairs, crossed, words, widened, short]
 };
@@ -208,93 +214,6 @@ impl Dot for ShortWords {
                 }
             }
         }
-    }
-}
-
-/// Winograd's inner product: `x₀w₀ + x₂w₂ = (x₀ + w₂)(x₂ + w₀) − x₀x₂ − w₀w₂`.
-///
-/// It takes as many instructions as [`Words`], but half as many are multiplies, which only some ports can do.
-struct Crossed;
-
-impl Dot for Crossed {
-    type Sums = __m256i;
-    const LANES: usize = 8;
-    const X_BYTES: usize = 8;
-    const WEIGHT_BYTES: usize = 64;
-
-    #[inline(always)]
-    unsafe fn step<const R: usize, const V: usize>(sums: &mut [[__m256i; V]; R], x: [*const u8; R], w: *const u8) {
-        // SAFETY: a step has two groups of weights, and four words in each row.
-        unsafe {
-            let (first, second) = (vectors::<_, V>(w, 0), vectors::<_, V>(w, V));
-            for (sums, x) in sums.iter_mut().zip(x) {
-                let x = [__m256i::broadcast(x), __m256i::broadcast(x.add(4))];
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    *sum = add_crossed(*sum, x[0], x[1], first[vector], second[vector]);
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn finish<const R: usize, const V: usize>(sums: &mut [[__m256i; V]; R], job: &Job<'_>, row: usize) {
-        // SAFETY: the job has a term for each row.
-        unsafe {
-            for (index, sums) in sums.iter_mut().enumerate() {
-                let term = _mm256_set1_epi32(*job.row_terms.get_unchecked(row + index));
-                for sum in sums {
-                    *sum = _mm256_sub_epi32(*sum, term);
-                }
-            }
-        }
-    }
-}
-
-#[inline]
-#[target_feature(enable = "avx2")]
-fn add_crossed(mut sum: __m256i, x0: __m256i, x1: __m256i, w0: __m256i, w1: __m256i) -> __m256i {
-    // SAFETY: AVX2 instructions on registers alone.
-    unsafe {
-        asm!(
-            "vpaddw {t}, {x0}, {w1}",
-            "vpaddw {u}, {x1}, {w0}",
-            "vpmaddwd {t}, {t}, {u}",
-            "vpaddd {sum}, {sum}, {t}",
-            sum = inout(ymm_reg) sum, x0 = in(ymm_reg) x0, x1 = in(ymm_reg) x1, w0 = in(ymm_reg) w0,
-            w1 = in(ymm_reg) w1, t = out(ymm_reg) _, u = out(ymm_reg) _,
-            options(nomem, nostack, preserves_flags),
-        );
-    }
-    sum
-}
-
-/// `Σ x₀x₂ + x₁x₃` over each row's runs of four, for rows in fours. Rows are read to a multiple of 16 words.
-#[target_feature(enable = "avx2")]
-fn row_terms(x: &[i16], stride: usize, depth: usize, terms: &mut [i32]) {
-    let last = (depth - 1) / 16 * 16;
-    assert!(terms.len().is_multiple_of(4) && terms.len().saturating_sub(1) * stride + last + 16 <= x.len());
-    let in_row =
-        _mm256_cmpgt_epi32(_mm256_set1_epi32((depth - last) as i32), _mm256_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14));
-    let products = |words| _mm256_madd_epi16(words, _mm256_srli_epi64::<32>(words));
-    for (four, terms) in terms.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-        // SAFETY: the assertion covers every row up to `last + 16`.
-        let load = |row: usize, at: usize| unsafe {
-            _mm256_loadu_si256(x.as_ptr().add((4 * four + row) * stride + at).cast())
-        };
-        let mut sums = [_mm256_setzero_si256(); 4];
-        for (row, sum) in sums.iter_mut().enumerate() {
-            *sum = products(_mm256_and_si256(load(row, last), in_row));
-        }
-        for at in (0..last).step_by(16) {
-            for (row, sum) in sums.iter_mut().enumerate() {
-                *sum = _mm256_add_epi32(*sum, products(load(row, at)));
-            }
-        }
-        // The odd lanes are zero, so two rows fit in one register.
-        let low = _mm256_or_si256(sums[0], _mm256_slli_epi64::<32>(sums[1]));
-        let high = _mm256_or_si256(sums[2], _mm256_slli_epi64::<32>(sums[3]));
-        let all = _mm256_add_epi32(_mm256_unpacklo_epi64(low, high), _mm256_unpackhi_epi64(low, high));
-        *terms = bytemuck::cast(_mm_add_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256::<1>(all)));
     }
 }
 
