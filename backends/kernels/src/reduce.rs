@@ -26,11 +26,9 @@ trait Number: Pod + PartialOrd + Send + Sync {
     /// `sum - offset` as a float. Sums of floats have no offset.
     fn centered(sum: Self::Sum, offset: i32) -> f32;
 
-    /// The greater of the two, or `self` if `other` is NaN.
-    #[inline(always)]
-    fn greater(self, other: Self) -> Self {
-        if other > self { other } else { self }
-    }
+    /// These two leave out a NaN. A comparison in their place becomes a masked store, which is very slow on AMD.
+    fn greater(self, other: Self) -> Self;
+    fn lesser(self, other: Self) -> Self;
 }
 
 macro_rules! codes {
@@ -48,6 +46,16 @@ macro_rules! codes {
             #[inline(always)]
             fn centered(sum: i32, offset: i32) -> f32 {
                 sum.wrapping_sub(offset) as f32
+            }
+
+            #[inline(always)]
+            fn greater(self, other: Self) -> Self {
+                self.max(other)
+            }
+
+            #[inline(always)]
+            fn lesser(self, other: Self) -> Self {
+                self.min(other)
             }
         }
     )*};
@@ -67,6 +75,16 @@ impl Number for f32 {
     #[inline(always)]
     fn centered(sum: f32, _: i32) -> f32 {
         sum
+    }
+
+    #[inline(always)]
+    fn greater(self, other: Self) -> Self {
+        self.max(other)
+    }
+
+    #[inline(always)]
+    fn lesser(self, other: Self) -> Self {
+        self.min(other)
     }
 }
 

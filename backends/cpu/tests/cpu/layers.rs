@@ -1,8 +1,9 @@
 use fastrand::Rng;
 use qcc_ir::ops::*;
+use qcc_ir::testing::Tolerance;
 use qcc_ir::{ElemType, Graph, Grid, Operator, Storage, Tensor};
 
-use crate::harness::{check, clamp, elems, grid, input, shape, single, window};
+use crate::harness::{check, check_on, clamp, elems, grid, input, shape, single, window};
 
 /// Checks a float layer whose weights may be constant, and which may have a bias and a residual add.
 fn check_layer(rng: &mut Rng, op: impl Operator, x: &[usize], weights: &[usize], channels: usize) {
@@ -73,6 +74,16 @@ fn reductions_along_any_axes() {
         x[0] = x[0].min(3);
         let op = Reduce::new(kind, (0..4).filter(|_| rng.bool()).collect(), rng.bool());
         check(&single(op, &[(&elem, &x)], &result));
+    }
+}
+
+#[test]
+fn extremes_leave_out_a_nan_wherever_it_is() {
+    for (kind, place) in [ReduceKind::Max, ReduceKind::Min].into_iter().flat_map(|kind| [(kind, 0), (kind, 600)]) {
+        let mut values: Vec<f32> = (0..700_u16).map(|index| f32::from(index).sin()).collect();
+        values[place] = f32::NAN;
+        let graph = single(Reduce::new(kind, vec![0], true), &[(&ElemType::F32, &[700])], &ElemType::F32);
+        check_on(&graph, &[Tensor::vector(values)], Tolerance::Exact);
     }
 }
 

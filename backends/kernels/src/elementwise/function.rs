@@ -127,7 +127,7 @@ impl Function {
             Self::HardSigmoid { slope, offset } => {
                 map!(|x| (x * simd.splat(slope) + simd.splat(offset)).clamp(zero, one))
             }
-            Self::LeakyRelu(slope) => map!(|x| simd.select(simd.less(x, zero), x * simd.splat(slope), x)),
+            Self::LeakyRelu(slope) => map!(|x| math::leak(simd, x, simd.splat(slope))),
             Self::Elu { alpha, beta } => {
                 let (alpha, beta) = (simd.splat(alpha), simd.splat(beta));
                 map!(|x| beta * simd.select(simd.less(zero, x), x, alpha * math::exp_m1(simd, x)))

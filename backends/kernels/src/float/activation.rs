@@ -42,7 +42,7 @@ impl Activation {
             || match self {
                 Self::Slopes(slopes) => {
                     let slopes = &slopes[channel..];
-                    each_row!(x, slopes => simd.select(simd.less(x, simd.splat(0.0)), x * slopes, x));
+                    each_row!(x, slopes => math::leak(simd, x, slopes));
                 }
                 Self::HardSwish => each_row!(x => math::hard_swish(simd, x)),
                 Self::Silu => each_row!(x => x * math::sigmoid(simd, x)),

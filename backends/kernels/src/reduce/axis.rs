@@ -83,7 +83,7 @@ fn band<S: Simd, T: Number>(
                 *low = match fold {
                     Fold::Sum => *low + high,
                     Fold::Max => low.greater(high),
-                    Fold::Min => lesser(*low, high),
+                    Fold::Min => low.lesser(high),
                 };
             }
         }
@@ -96,15 +96,10 @@ fn band<S: Simd, T: Number>(
 }
 
 #[inline(always)]
-fn lesser<T: Number>(a: T, b: T) -> T {
-    if b < a { b } else { a }
-}
-
-#[inline(always)]
 fn combine<T: Number>(fold: Fold, partial: &mut [T::Sum], row: &[T]) {
     match fold {
         Fold::Sum => add_to(partial, row),
         Fold::Max => partial.iter_mut().zip(row).for_each(|(most, value)| *most = most.greater(value.widen())),
-        Fold::Min => partial.iter_mut().zip(row).for_each(|(least, value)| *least = lesser(*least, value.widen())),
+        Fold::Min => partial.iter_mut().zip(row).for_each(|(least, value)| *least = least.lesser(value.widen())),
     }
 }

@@ -142,3 +142,9 @@ pub(crate) fn gelu_tanh<S: Simd>(simd: S, x: S::F) -> S::F {
     const SLOPE: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
     x * sigmoid(simd, x * (x * x).mul_add(simd.splat(0.044_715 * SLOPE), simd.splat(SLOPE)))
 }
+
+/// A leaky relu. Choosing between results, and not factors, could become a masked store, which is very slow on AMD.
+#[inline(always)]
+pub(crate) fn leak<S: Simd>(simd: S, x: S::F, slope: S::F) -> S::F {
+    x * simd.select(simd.less(x, simd.splat(0.0)), slope, simd.splat(1.0))
+}

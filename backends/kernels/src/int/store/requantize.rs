@@ -2,7 +2,7 @@
 
 use super::fast::{Fast, rounded, sloped};
 use super::{Run, Runs, Sum};
-use crate::simd::{Simd, dispatch, map_lanes};
+use crate::simd::{Simd, dispatch, map_lanes, math};
 use crate::{Decoder, Encoder, Isa, Scaling, Storage};
 
 /// The results that the plain path makes at a time. The table of multipliers runs on by as many.
@@ -213,7 +213,6 @@ fn write_scaled<S: Simd, T: Sum>(simd: S, scaled: &Scaled, columns: usize, runs:
         for (sums, out) in sums.chunks(CHUNK).zip(out.chunks_mut(CHUNK * scaled.result.storage.size())) {
             let values = &mut values[..sums.len()];
             T::scale(simd, sums, &scaled.multipliers[column..], values);
-            let zero = simd.splat(0.0);
             match &scaled.then {
                 Then::Nothing => {}
                 &Then::Add(Residual { clamp, multiplier, other }) => {
@@ -221,7 +220,7 @@ fn write_scaled<S: Simd, T: Sum>(simd: S, scaled: &Scaled, columns: usize, runs:
                     map_lanes!(simd: S, in place values, |others| rounded(simd, values, clamp) * simd.splat(multiplier) + others);
                 }
                 &Then::Leak(slope) => {
-                    map_lanes!(simd: S, in place values, | | simd.select(simd.less(values, zero), values * simd.splat(slope), values));
+                    map_lanes!(simd: S, in place values, | | math::leak(simd, values, simd.splat(slope)));
                 }
                 Then::Prelu(Prelu { clamp, factors, slopes }) => {
                     let slopes = &slopes[column..];
