@@ -1,7 +1,7 @@
 //! Exact integer convolutions and matrix products.
 //!
 //! A [`Conv`] picks a method and packs the weights for it. Each method leaves blocks of exact sums in the first-level
-//! cache, and a store turns them into results. The choice depends on the instruction set, the shape and the weights,
+//! cache, and a store turns them into results. The choice depends on the processor, the shape and the weights,
 //! and only for leaving out zeros on the input. It never changes a bit of the result.
 
 mod choose;

@@ -20,6 +20,7 @@ trait Number: Pod + PartialOrd + Send + Sync {
     type Sum: Number + std::ops::Add<Output = Self::Sum>;
 
     const LEAST: Self;
+    const GREATEST: Self;
 
     fn widen(self) -> Self::Sum;
 
@@ -37,6 +38,7 @@ macro_rules! codes {
             type Sum = i32;
 
             const LEAST: Self = Self::MIN;
+            const GREATEST: Self = Self::MAX;
 
             #[inline(always)]
             fn widen(self) -> i32 {
@@ -66,6 +68,7 @@ impl Number for f32 {
     type Sum = f32;
 
     const LEAST: Self = Self::NEG_INFINITY;
+    const GREATEST: Self = Self::INFINITY;
 
     #[inline(always)]
     fn widen(self) -> f32 {

@@ -79,11 +79,13 @@ fn reductions_along_any_axes() {
 
 #[test]
 fn extremes_leave_out_a_nan_wherever_it_is() {
-    for (kind, place) in [ReduceKind::Max, ReduceKind::Min].into_iter().flat_map(|kind| [(kind, 0), (kind, 600)]) {
-        let mut values: Vec<f32> = (0..700_u16).map(|index| f32::from(index).sin()).collect();
-        values[place] = f32::NAN;
+    for kind in [ReduceKind::Max, ReduceKind::Min] {
         let graph = single(Reduce::new(kind, vec![0], true), &[(&ElemType::F32, &[700])], &ElemType::F32);
-        check_on(&graph, &[Tensor::vector(values)], Tolerance::Exact);
+        for places in [0..1, 600..601, 0..700] {
+            let mut values: Vec<f32> = (0..700_u16).map(|index| f32::from(index).sin()).collect();
+            values[places].fill(f32::NAN);
+            check_on(&graph, &[Tensor::vector(values)], Tolerance::Exact);
+        }
     }
 }
 

@@ -70,11 +70,13 @@ fn band<S: Simd, T: Number>(
         let width = STRIP.min(inner - at % inner).min(out.len() / size);
         let rows = &values[at / inner * len * inner + at % inner..][..(len - 1) * inner + width];
         let mut live = side_by_side * width;
-        for (index, row) in rows.chunks(side_by_side * inner).enumerate() {
-            if index == 0 {
-                partial[..live].fill(T::Sum::zeroed());
-            }
-            combine(if index == 0 { Fold::Sum } else { fold }, &mut partial[..live], row);
+        partial[..live].fill(match fold {
+            Fold::Sum => T::Sum::zeroed(),
+            Fold::Max => T::Sum::LEAST,
+            Fold::Min => T::Sum::GREATEST,
+        });
+        for row in rows.chunks(side_by_side * inner) {
+            combine(fold, &mut partial[..live], row);
         }
         while live > width {
             live /= 2;

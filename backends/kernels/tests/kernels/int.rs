@@ -234,7 +234,7 @@ fn assert_ran_on_avx2(names: &BTreeSet<String>, expected: &[&str]) {
         assert!(expected.iter().all(|name| names.contains(*name)), "only these ran: {names:?}");
     }
     if Isa::new(InstructionSet::Avx512).is_some() {
-        // `crossed` has no wider form, and the wider remainder pays so seldom that it has a test of its own.
+        // This set has no `crossed`, and the wider remainder pays so seldom that it has a test of its own.
         let mut wide = expected.iter().filter(|name| !name.contains("crossed") && !name.contains("remainder"));
         assert!(wide.all(|name| names.contains(&name.replace("avx2", "avx512"))), "only these ran: {names:?}");
     }

@@ -251,8 +251,31 @@ mod tests {
     #[cfg(target_arch = "x86_64")]
     #[test]
     fn the_kernels_for_zen_4_are_exact_wherever_they_can_run() {
-        if crate::Isa::new(crate::InstructionSet::Avx512Vnni).is_some() {
-            assert!(x86::ZEN_4.iter().all(check::is_exact));
+        use crate::int::panels::Panels;
+
+        if crate::Isa::new(crate::InstructionSet::Avx512Vnni).is_none() {
+            return;
+        }
+        assert!(x86::ZEN_4.iter().all(check::is_exact));
+        let [.., crossed] = &x86::ZEN_4;
+        for mut rng in (0..200).map(fastrand::Rng::with_seed) {
+            let (rows, depth, columns) = (rng.usize(1..20), rng.usize(1..100), rng.usize(1..=crossed.width()));
+            let (mut panels, most) = (Panels::new(crossed, depth, 1, columns), rng.i16(1..i16::MAX));
+            let mut draw = |most: i16| [-most, most, rng.i16(-most..=most)][rng.usize(..3)];
+            let weights: Vec<_> = (0..columns * depth).map(|_| draw(most)).collect();
+            panels.push(&weights, |_| 0);
+            // The padding of a row holds anything.
+            let (stride, width) = (panels.depth(), crossed.width());
+            let x: Vec<_> = (0..rows.next_multiple_of(4) * stride).map(|_| draw(i16::MAX - most)).collect();
+            let (mut sums, mut terms) = (vec![0; rows * width], vec![0; rows + 3]);
+            let x_rows = panels.row_terms(bytemuck::cast_slice(&x), 2 * stride, rows, &mut terms);
+            panels.multiply(0..1, &x_rows, &mut sums, width);
+            for (x, sums) in x.chunks(stride).zip(sums.chunks(width)) {
+                for (weights, &sum) in weights.chunks(depth).zip(sums) {
+                    let exact: i64 = x.iter().zip(weights).map(|(&x, &weight)| i64::from(x) * i64::from(weight)).sum();
+                    assert_eq!(sum, exact as i32, "{rows} rows of {depth} by {columns} columns");
+                }
+            }
         }
     }
 
