@@ -139,6 +139,12 @@ impl Isa {
         self.0 == InstructionSet::Avx512Vnni && x86_family() == Some(0x19)
     }
 
+    /// Whether this is VNNI on Zen 5, whose ports are twice as wide as Zen 4's.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn is_zen_5(self) -> bool {
+        self.0 == InstructionSet::Avx512Vnni && x86_family() == Some(0x1a)
+    }
+
     /// The lanes of the vectors that `dispatch!` gives.
     pub(crate) fn lanes(self) -> usize {
         if self.has_avx512() || self == Self::PORTABLE { 16 } else { 8 }

@@ -98,27 +98,33 @@ pub(super) mod x86 {
         [avx512::<Step<__m512i, false>>, avx512::<Step<__m512i, true>>],
     );
 
-    /// The rates were measured on Zen 4.
-    pub(super) static ZEN_4: [Kernel; 3] = {
+    // These rates were measured.
+    pub(super) static ZEN_4: [Kernel; 3] = for_zen(230.0, 160.0);
+    pub(super) static ZEN_5: [Kernel; 3] = for_zen(410.0, 280.0);
+
+    /// Only half of Zen's vector ports multiply, so crossed products pay there.
+    const fn for_zen(bytes_rate: f32, crossed_rate: f32) -> [Kernel; 3] {
         let [bytes, words] = &AVX512;
         let crossed = Kernel {
             name: "avx512-vnni crossed",
             step: MostlyCrossed::STEP,
-            rate: 160.0,
+            rate: crossed_rate,
             crossing: Some(MostlyCrossed::CROSSING),
             run: avx512::<MostlyCrossed>,
             ..*words
         };
-        [Kernel { rate: 230.0, ..*bytes }, Kernel { rate: 115.0, ..*words }, crossed]
-    };
+        [Kernel { rate: bytes_rate, ..*bytes }, Kernel { rate: bytes_rate / 2.0, ..*words }, crossed]
+    }
 
     /// The VNNI kernels of `isa`, if it has any and they agree with plain arithmetic on this CPU.
     pub(in crate::int::dot) fn checked(isa: Isa) -> Option<&'static [Kernel]> {
         static AVX_WORKS: LazyLock<bool> = LazyLock::new(|| AVX.iter().all(check::is_exact));
         static AVX512_WORKS: LazyLock<bool> = LazyLock::new(|| AVX512.iter().all(check::is_exact));
         static ZEN_4_WORKS: LazyLock<bool> = LazyLock::new(|| ZEN_4.iter().all(check::is_exact));
+        static ZEN_5_WORKS: LazyLock<bool> = LazyLock::new(|| ZEN_5.iter().all(check::is_exact));
         match isa.set() {
             _ if isa.is_zen_4() && *ZEN_4_WORKS => Some(&ZEN_4),
+            _ if isa.is_zen_5() && *ZEN_5_WORKS => Some(&ZEN_5),
             InstructionSet::AvxVnni if *AVX_WORKS => Some(&AVX),
             InstructionSet::Avx512Vnni if *AVX512_WORKS => Some(&AVX512),
             _ => None,
@@ -126,12 +132,14 @@ pub(super) mod x86 {
     }
 
     pub(in crate::int::dot) fn spread(kernel: &'static Kernel) -> Option<(RunSpread, bool)> {
-        let all: [(_, RunSpread, _); 5] = [
+        let all: [(_, RunSpread, _); 7] = [
             (&AVX[0], avx_spread, false),
             (&AVX512[0], avx512_spread::<false>, true),
             (&AVX512[1], avx512_spread::<true>, true),
             (&ZEN_4[0], avx512_spread::<false>, true),
             (&ZEN_4[1], avx512_spread::<true>, true),
+            (&ZEN_5[0], avx512_spread::<false>, true),
+            (&ZEN_5[1], avx512_spread::<true>, true),
         ];
         all.into_iter().find(|(own, ..)| std::ptr::eq(*own, kernel)).map(|(_, run, twins)| (run, twins))
     }
@@ -250,13 +258,13 @@ mod tests {
 
     #[cfg(target_arch = "x86_64")]
     #[test]
-    fn the_kernels_for_zen_4_are_exact_wherever_they_can_run() {
+    fn the_kernels_for_zen_are_exact_wherever_they_can_run() {
         use crate::int::panels::Panels;
 
         if crate::Isa::new(crate::InstructionSet::Avx512Vnni).is_none() {
             return;
         }
-        assert!(x86::ZEN_4.iter().all(check::is_exact));
+        assert!(x86::ZEN_4.iter().chain(&x86::ZEN_5).all(check::is_exact));
         let [.., crossed] = &x86::ZEN_4;
         for mut rng in (0..200).map(fastrand::Rng::with_seed) {
             let (rows, depth, columns) = (rng.usize(1..20), rng.usize(1..100), rng.usize(1..=crossed.width()));
