@@ -23,16 +23,19 @@ pub enum InstructionSet {
     Avx512,
     /// [`Self::NeonDot`] and `smmla`.
     NeonI8mm,
+    /// [`Self::Avx512Vnni`] and Intel's matrix registers, on Linux.
+    Amx,
 }
 
 impl InstructionSet {
     /// Every set, the slower before the faster.
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Portable,
         Self::Avx2,
         Self::AvxVnni,
         Self::Avx512,
         Self::Avx512Vnni,
+        Self::Amx,
         Self::Neon,
         Self::NeonDot,
         Self::NeonI8mm,
@@ -46,6 +49,7 @@ impl InstructionSet {
             Self::AvxVnni => "avx-vnni",
             Self::Avx512 => "avx512",
             Self::Avx512Vnni => "avx512-vnni",
+            Self::Amx => "amx",
             Self::Neon => "neon",
             Self::NeonDot => "neon-dot",
             Self::NeonI8mm => "neon-i8mm",
@@ -71,6 +75,8 @@ impl InstructionSet {
             }
             #[cfg(target_arch = "x86_64")]
             Self::Avx512Vnni => Self::Avx512.is_available() && is_x86_feature_detected!("avx512vnni"),
+            #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+            Self::Amx => Self::Avx512Vnni.is_available() && may_use_amx(),
             #[cfg(target_arch = "aarch64")]
             Self::Neon => std::arch::is_aarch64_feature_detected!("neon"),
             #[cfg(target_arch = "aarch64")]
@@ -126,7 +132,7 @@ impl Isa {
     }
 
     pub(crate) fn has_avx512(self) -> bool {
-        matches!(self.0, InstructionSet::Avx512 | InstructionSet::Avx512Vnni)
+        matches!(self.0, InstructionSet::Avx512 | InstructionSet::Avx512Vnni | InstructionSet::Amx)
     }
 
     /// Whether this is AVX2 on Zen or Zen 2, which multiply one vector of integers a cycle, and shift on another port.
@@ -159,6 +165,21 @@ impl Isa {
     pub(crate) fn for_lanes(self, len: usize) -> Self {
         if len <= 8 { self.narrowed() } else { self }
     }
+}
+
+/// Whether the processor has AMX for bytes, and Linux lets this process use it. The first call asks for that.
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+#[allow(unsafe_code)]
+fn may_use_amx() -> bool {
+    const AMX_TILE_AND_INT8: u32 = 0b11 << 24;
+    const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
+    const XFEATURE_XTILEDATA: libc::c_long = 18;
+    static MAY: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        let has_it = std::arch::x86_64::__cpuid_count(7, 0).edx & AMX_TILE_AND_INT8 == AMX_TILE_AND_INT8;
+        // SAFETY: this request takes no pointer.
+        has_it && unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) } == 0
+    });
+    *MAY
 }
 
 #[cfg(target_arch = "x86_64")]

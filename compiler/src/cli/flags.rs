@@ -99,7 +99,7 @@ pub(super) struct BackendFlags {
     pub threads: Option<u16>,
     /// The instruction set of the CPU's kernels
     #[arg(long, ignore_case = true, help_heading = "Running", value_parser = PossibleValuesParser::new(
-        ["auto", "portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "neon", "neon-dot", "neon-i8mm"]
+        ["auto", "portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "amx", "neon", "neon-dot", "neon-i8mm"]
     ))]
     isa: Option<String>,
 }

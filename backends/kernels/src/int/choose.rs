@@ -14,6 +14,8 @@ const GATHER_RATE: f32 = 64.0;
 pub(super) const STORE_RATE: f32 = 14.0;
 /// What gathering a line of a window takes beyond its bytes, for each byte of an element.
 const LINE_NANOS: f32 = 0.65;
+/// With fewer rows, matrix registers are mostly empty.
+const LEAST_MATRIX_ROWS: usize = 4;
 
 pub(super) struct Choice {
     pub kernel: &'static Kernel,
@@ -42,6 +44,7 @@ pub(super) fn choose(
         (least >= low && greatest <= high)
             && (kernel.form == Form::Words || byte_codes)
             && (kernel.limit.is_none() || narrow)
+            && (!kernel.has_matrix_registers || (narrow && window.output_pixels() >= LEAST_MATRIX_ROWS))
             && (kernel.crossing.is_none() || (narrow && byte_codes && greatest <= i16::MAX - 255))
     });
     let in_place = |kernel: &'static Kernel| {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::choose::{Choice, choose};
 use super::gather::Gather;
 use super::lines::Lines;
-use super::panels::Panels;
+use super::panels::{Panels, Rows};
 use super::split::{Split, pieces};
 use super::store::{Block, Sink};
 use super::wide::Wide;
@@ -20,6 +20,8 @@ const BLOCK_COLUMNS: usize = 64;
 const WHOLE_ROW: usize = 160;
 /// The sums of a block fill half of a small first-level cache.
 const BLOCK_SUMS: usize = 4096;
+/// Weights of up to this many bytes stay in the second-level cache of a processor with matrix registers.
+const CACHED_WEIGHTS: usize = 1 << 20;
 /// Groups with up to this many inputs and outputs share blocks.
 const NARROW_GROUP: usize = 32;
 
@@ -64,8 +66,9 @@ impl Direct {
             None => *filter,
         };
         let (depth, group_outputs) = (filter.depth(), filter.outputs / filter.groups);
-        let mut panels = Panels::new(kernel, depth, filter.groups, group_outputs);
-        let gather = Gather::new(isa, codes, kernel.form, filter, panels.depth());
+        let line_count = if in_place.is_some() { window.kernel[0] } else { 1 };
+        let mut panels = Panels::in_lines(kernel, [line_count, depth / line_count], filter.groups, group_outputs);
+        let gather = Gather::for_kernel(isa, codes, kernel, filter, panels.depth());
         let row_nanos = row_nanos * filter.groups as f32;
 
         let wide = if narrow { None } else { Some(Wide::new(isa, filter, codes, gather.zero(), kernel.step)?) };
@@ -137,8 +140,8 @@ impl Direct {
         });
     }
 
-    /// How many rows to gather at a time.
-    fn block_rows(&self, window: &Window) -> usize {
+    /// How many rows to gather at a time, and how many of them to multiply and store at a time.
+    fn block_rows(&self, window: &Window) -> [usize; 2] {
         // Small weights are cheap to read again, so the rows may as well stay in the first-level cache.
         // Large ones come from memory for each block.
         let room = match self.panels.bytes() >> 10 {
@@ -146,8 +149,10 @@ impl Direct {
             49..=3072 => 256 << 10,
             _ => 512 << 10,
         };
-        let rows = (room / self.gather.stride(window)).max(16).min(BLOCK_SUMS / self.block_width);
-        rows.next_multiple_of(self.panels.kernel().rows)
+        let (kernel, gathered) = (self.panels.kernel(), (room / self.gather.stride(window)).max(16));
+        let stored = gathered.min(BLOCK_SUMS / self.block_width);
+        let gathered = if kernel.has_matrix_registers { gathered } else { stored };
+        [gathered, stored].map(|rows| rows.next_multiple_of(kernel.rows))
     }
 
     /// # Safety
@@ -161,8 +166,8 @@ impl Direct {
         sink: &Sink<'_>,
         scratch: &mut Scratch,
     ) {
-        let (kernel, most) = (self.panels.kernel(), self.block_rows(window));
-        let (buffer_len, sums_len) = (self.gather.buffer_len(window, most), most * self.block_width);
+        let (kernel, [most, stored]) = (self.panels.kernel(), self.block_rows(window));
+        let (buffer_len, sums_len) = (self.gather.buffer_len(window, most), stored * self.block_width);
         let totals_len = if self.wide.is_some() { sums_len } else { 0 };
         let mut carver = scratch.carve(
             Scratch::bytes_for::<u8>(buffer_len)
@@ -173,30 +178,31 @@ impl Direct {
         let (buffer, terms) = (carver.take(buffer_len), carver.take(most + 3));
         let (sums, totals) = (carver.take::<i32>(sums_len), carver.take(totals_len));
 
-        for rows in pieces(rows, kernel.rows, most) {
+        for (turn, rows) in pieces(rows, kernel.rows, most).enumerate() {
+            let prefetches = kernel.has_matrix_registers && (turn == 0 || self.panels.bytes() > CACHED_WEIGHTS);
+            let shares = rows.len().div_ceil(stored);
             for blocks in blocks.chunk_by(|a, b| a.group == b.group) {
                 let bytes = self.gather.rows(window, x, rows.clone(), blocks[0].group, buffer);
                 let x = self.panels.row_terms(bytes, self.gather.stride(window), rows.len(), terms);
                 let wide = self.wide.as_ref().filter(|wide| !wide.fits(&self.panels, &x));
                 for block in blocks {
                     let stride = block.outputs.len().next_multiple_of(kernel.lanes);
-                    let place = Block { rows: rows.clone(), columns: block.outputs.clone(), stride };
-                    if let Some(wide) = wide {
-                        wide.multiply(
-                            &self.panels,
-                            [block.panels.clone(), block.outputs.clone()],
-                            &x,
-                            stride,
-                            sums,
-                            totals,
-                        );
+                    for (share, top) in (0..rows.len()).step_by(stored).enumerate() {
+                        let part = top..rows.len().min(top + stored);
+                        let rows = rows.start + part.start..rows.start + part.end;
+                        let place = Block { rows, columns: block.outputs.clone(), stride };
+                        let x = Rows { share_ahead: prefetches.then_some([share, shares]), ..x.part(part) };
+                        if let Some(wide) = wide {
+                            let own = [block.panels.clone(), block.outputs.clone()];
+                            wide.multiply(&self.panels, own, &x, stride, sums, totals);
+                            // SAFETY: the caller owns this block.
+                            unsafe { sink.write_wide(&place, totals) };
+                            continue;
+                        }
+                        self.panels.multiply(block.panels.clone(), &x, sums, stride);
                         // SAFETY: the caller owns this block.
-                        unsafe { sink.write_wide(&place, totals) };
-                        continue;
+                        unsafe { sink.write(place, sums) };
                     }
-                    self.panels.multiply(block.panels.clone(), &x, sums, stride);
-                    // SAFETY: the caller owns this block.
-                    unsafe { sink.write(place, sums) };
                 }
             }
         }

@@ -3,6 +3,8 @@
 //! The tiling is written once, over [`Dot`]; each instruction set supplies the step.
 #![allow(unsafe_code)]
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 #[cfg(any(target_arch = "x86_64", test))]
 mod check;
 #[cfg(target_arch = "aarch64")]
@@ -90,6 +92,8 @@ pub(super) struct Kernel {
     pub limit: Option<Limit>,
     /// Present if the loop adds weights to activations before it multiplies.
     pub crossing: Option<Crossing>,
+    /// Whether a register holds many rows, of up to 16 steps each. Such a loop waits on memory more than on multiplies.
+    pub has_matrix_registers: bool,
     pub run: unsafe fn(&Job<'_>),
 }
 
@@ -145,8 +149,28 @@ impl Kernel {
         }
     }
 
+    /// The elements that are read of a row of `terms`.
+    pub fn padded_depth(&self, terms: usize) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        if self.has_matrix_registers {
+            return amx::slices(terms.div_ceil(self.step)).iter().product::<usize>() * self.step;
+        }
+        terms.next_multiple_of(self.step)
+    }
+
     /// The time for one row of activations, in nanoseconds.
     pub fn row_nanos(&self, depth: usize, columns: usize) -> f32 {
+        self.lines_nanos([1, depth], columns)
+    }
+
+    /// [`Self::row_nanos`] for a row that is `lines` pieces of `len` elements.
+    pub fn lines_nanos(&self, [lines, len]: [usize; 2], columns: usize) -> f32 {
+        if self.has_matrix_registers {
+            // A short slice takes as long as a full one, and loading and storing the sums as long as another.
+            let (slices, vectors) = (lines * len.div_ceil(64) + 1, columns.div_ceil(self.lanes));
+            return (64 * slices * self.lanes) as f32 * (vectors as f32 + 0.4 * (vectors % 2) as f32) / self.rate;
+        }
+        let depth = lines * len;
         let (depth, columns) = (depth.next_multiple_of(self.step) as f32, columns.next_multiple_of(self.lanes) as f32);
         let terms = if self.crossing.is_some() { 0.7 + (depth + columns) / 80.0 } else { 0.0 };
         depth * columns / self.rate + terms
@@ -173,6 +197,9 @@ pub(super) struct Job<'a> {
     pub sums_stride: usize,
     /// The next panel, which is only prefetched and need not exist.
     pub ahead: *const u8,
+    /// How many bytes to prefetch, for a kernel with matrix registers. The others take a panel's.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    pub ahead_len: usize,
 }
 
 /// One step along the depth, for a tile of `R` rows and `V` vectors.

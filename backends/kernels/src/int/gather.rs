@@ -12,7 +12,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 pub(super) use taps::Taps;
 
-use super::dot::Form;
+use super::dot::{Form, Kernel};
 use super::{Codes, Filter};
 use crate::pool::Carver;
 use crate::simd::{MAX_LANES, Simd, dispatch};
@@ -32,13 +32,29 @@ pub(super) struct Gather {
     group_channels: usize,
     /// The elements of a row that are read.
     depth: usize,
+    /// Whether rows start on cache lines, which matrix registers load faster.
+    is_aligned: bool,
 }
 
 impl Gather {
     pub fn new(isa: Isa, codes: Codes, form: Form, filter: &Filter<'_>, depth: usize) -> Self {
         let (code_size, channels) = (codes.storage.size(), filter.inputs);
         let (flip, zero) = codes.read_as(form == Form::SignedBytes || code_size == 2);
-        Self { isa, form, code_size, flip, zero, channels, group_channels: channels / filter.groups, depth }
+        Self {
+            isa,
+            form,
+            code_size,
+            flip,
+            zero,
+            channels,
+            group_channels: channels / filter.groups,
+            depth,
+            is_aligned: false,
+        }
+    }
+
+    pub fn for_kernel(isa: Isa, codes: Codes, kernel: &Kernel, filter: &Filter<'_>, depth: usize) -> Self {
+        Self { is_aligned: kernel.has_matrix_registers, ..Self::new(isa, codes, kernel.form, filter, depth) }
     }
 
     pub fn zero(&self) -> i32 {
@@ -63,8 +79,11 @@ impl Gather {
 
     /// The bytes between rows.
     pub fn stride(&self, window: &Window) -> usize {
-        let elements = if self.is_matrix(window) { self.depth } else { self.depth.next_multiple_of(16) + SLACK };
-        elements * self.form.size()
+        if self.is_matrix(window) {
+            return self.depth * self.form.size();
+        }
+        let bytes = (self.depth.next_multiple_of(16) + SLACK) * self.form.size();
+        if self.is_aligned { bytes.next_multiple_of(64) } else { bytes }
     }
 
     /// The bytes of buffer for `rows` rows.

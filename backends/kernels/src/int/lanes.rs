@@ -33,6 +33,16 @@ impl LaneKernel {
         if self.group() == 4 { 128 } else { 0 }
     }
 
+    /// How many rows to multiply at a time.
+    pub fn band(self) -> usize {
+        self.0.rows.max(24)
+    }
+
+    /// The lanes of a row that must be multiplied for the sake of its first `codes`.
+    pub fn lanes_for(self, codes: usize) -> usize {
+        codes.next_multiple_of(if self.0.has_matrix_registers { 64 } else { 4 }) / self.group()
+    }
+
     /// The columns of a panel, which is `[depth / group][column]` lanes.
     pub fn width(self) -> usize {
         self.0.width()
@@ -83,6 +93,7 @@ impl LaneKernel {
                 sums: sums[index * width..].as_mut_ptr(),
                 sums_stride: stride,
                 ahead: panel(index).as_ptr_range().end.cast(),
+                ahead_len: 0,
             };
             let twin = for_twins.zip(start.get((index + 1) * width..(index + 2) * width));
             // SAFETY: this CPU can run the kernel, and the slices and the assertions cover the job.

@@ -43,14 +43,15 @@ impl Reading {
         };
         let reading = |together: usize| {
             let (taps, columns) = (window.kernel[1] + (together - 1) * window.stride[1], together * filter.outputs);
-            let line_len = (taps * filter.inputs).next_multiple_of(kernel.step);
+            let line_len = kernel.padded_depth(taps * filter.inputs);
             // A tile of one vector loads as often as it multiplies, and the widest loads are the slowest.
             let slowness = match (columns <= kernel.lanes, kernel.lanes) {
+                _ if kernel.has_matrix_registers => idle_rows(window.output[1].div_ceil(together)),
                 (false, _) => 1.0,
                 (true, ..=8) => 1.2,
                 (true, _) => 1.8,
             };
-            let nanos = slowness * kernel.row_nanos(window.kernel[0] * line_len, columns) / together as f32;
+            let nanos = slowness * kernel.lines_nanos([window.kernel[0], line_len], columns) / together as f32;
             Self { together, line_len, nanos }
         };
         [1, 2, 4, 8, 16].into_iter().filter(fits).map(reading).min_by(|a, b| a.nanos.total_cmp(&b.nanos))
@@ -67,6 +68,12 @@ impl Reading {
         }
         (weights, filter.bias.repeat(self.together))
     }
+}
+
+/// How much slower than full ones the matrix registers are on a line of `rows` rows.
+fn idle_rows(rows: usize) -> f32 {
+    let registers = rows.div_ceil(16);
+    16.0 * (registers as f32 + 0.4 * (registers % 2) as f32) / rows.max(1) as f32
 }
 
 pub(super) struct Lines {
@@ -145,6 +152,7 @@ impl Copied<'_> {
             count: self.size[1].div_ceil(together),
             terms: &[],
             lines: [window.kernel[0], stride],
+            share_ahead: None,
         }
     }
 }

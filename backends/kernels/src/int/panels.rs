@@ -24,6 +24,16 @@ pub(super) struct Rows<'a> {
     pub terms: &'a [i32],
     /// How many equal pieces a row is in, and the bytes between them. Only a kernel that spreads takes several.
     pub lines: [usize; 2],
+    /// Which of how many equal shares of the following panels to prefetch, for a kernel with matrix registers.
+    pub share_ahead: Option<[usize; 2]>,
+}
+
+impl Rows<'_> {
+    pub fn part(self, rows: Range<usize>) -> Self {
+        let (bytes, terms) =
+            (&self.bytes[rows.start * self.stride..], self.terms.get(rows.start..).unwrap_or_default());
+        Self { bytes, terms, count: rows.len(), ..self }
+    }
 }
 
 /// A list of panels of one depth, for a kernel that this CPU can run.
@@ -55,7 +65,13 @@ struct Panel {
 impl Panels {
     /// Makes room for `sets` sets of `columns` columns of `terms` weights. Only a set's last panel may be narrow.
     pub fn new(kernel: &'static Kernel, terms: usize, sets: usize, columns: usize) -> Self {
-        let depth = terms.next_multiple_of(kernel.step);
+        Self::in_lines(kernel, [1, terms], sets, columns)
+    }
+
+    /// [`Self::new`] for rows that are `lines` pieces of `len` elements. Several pieces must each be padded already.
+    pub fn in_lines(kernel: &'static Kernel, [lines, len]: [usize; 2], sets: usize, columns: usize) -> Self {
+        let (terms, depth) = (lines * len, lines * kernel.padded_depth(len));
+        assert!(lines == 1 || terms == depth);
         let widths = (0..columns).step_by(kernel.width()).map(|first| kernel.width().min(columns - first));
         let step_bytes: usize = widths.map(|width| kernel.step_bytes(width.next_multiple_of(kernel.lanes))).sum();
         let memory = Memory::new(sets * depth / kernel.step * step_bytes);
@@ -131,7 +147,7 @@ impl Panels {
             // SAFETY: this CPU can run the kernel, and the function checks its own bounds.
             unsafe { row_terms(cast_slice(x), stride / 2, self.depth(), &mut terms[..count.next_multiple_of(4)]) };
         }
-        Rows { bytes: x, stride, count, terms, lines: [1, 0] }
+        Rows { bytes: x, stride, count, terms, lines: [1, 0], share_ahead: None }
     }
 
     /// Writes the sums of `x` times `panels`, side by side, in rows that are `stride` apart.
@@ -171,18 +187,23 @@ impl Panels {
             sums: sums.as_mut_ptr(),
             sums_stride: stride,
             ahead: std::ptr::null(),
+            ahead_len: 0,
         };
         let (packed, mut room) = (self.memory.as_ptr(), stride);
         let weights = |panel: &Panel| packed.wrapping_add(panel.offset + part.start * panel.width * kernel.weight_size);
         let start = |panel: &'a Panel| if is_whole { &panel.start[..] } else { &[0; WIDEST] };
         let takes_twins = self.spread.is_some_and(|(_, twins)| twins);
-        let mut panels = self.panels[panels].iter().peekable();
+        let (count, mut panels) = (panels.len(), self.panels[panels].iter().peekable());
         while let Some(panel) = panels.next() {
             let twin = panels.next_if(|next| takes_twins && [panel.width, next.width] == [kernel.width(); 2]);
             let width = panel.width + twin.map_or(0, |twin| twin.width);
             room = room.checked_sub(width).expect("the panels fit a row of sums");
             job.weights = weights(panel);
             job.ahead = weights(twin.unwrap_or(panel)).wrapping_add(panel.bytes);
+            if let Some([share, shares]) = x.share_ahead {
+                job.ahead_len = panel.bytes.div_ceil(shares);
+                job.ahead = job.weights.wrapping_add(count * panel.bytes + share * job.ahead_len);
+            }
             (job.full, job.start) = (panel.width > kernel.lanes, start(panel));
             let twin = twin.map(|twin| (weights(twin), start(twin)));
             // SAFETY: this CPU can run the kernel, `push` wrote the panels for it, and the assertions cover the rest.

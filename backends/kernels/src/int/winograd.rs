@@ -70,6 +70,9 @@ fn tiles(window: &Window) -> [usize; 2] {
 impl Winograd {
     /// Whether this method suits the window, and should beat the direct one.
     pub fn pays(isa: Isa, window: &Window, inputs: usize, outputs: usize) -> bool {
+        if Kernel::all(isa).iter().any(|kernel| kernel.has_matrix_registers) {
+            return false;
+        }
         if window.dilation != [1, 1] || !(is_plain(window) || window.kernel.iter().all(|&side| side > 3)) {
             return false;
         }

@@ -171,6 +171,7 @@ impl WordMatrix {
                 sums: sums[column - columns.start..].as_mut_ptr(),
                 sums_stride,
                 ahead: weights.as_ptr_range().end,
+                ahead_len: 0,
             };
             // SAFETY: this CPU can run the kernel, and the slices and the assertion cover the job.
             unsafe { (kernel.run)(&job) };

@@ -127,7 +127,7 @@ four_bytes!(Avx2, AvxVnni, "avx2,fma,f16c,avxvnni", |sums, x, weights| {
 });
 
 #[cfg(target_arch = "x86_64")]
-four_bytes!(Avx512, Avx512Vnni, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", |sums, x, weights| {
+four_bytes!(Avx512, Avx512Vnni | Amx, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", |sums, x, weights| {
     std::arch::x86_64::_mm512_dpbusd_epi32(sums, x, weights)
 });
 

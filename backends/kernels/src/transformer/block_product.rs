@@ -47,7 +47,7 @@ fn kernel(isa: Isa) -> Kernel {
         #[cfg(target_arch = "x86_64")]
         InstructionSet::Avx512 => x86::AVX512,
         #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx512Vnni => x86::AVX512_VNNI,
+        InstructionSet::Avx512Vnni | InstructionSet::Amx => x86::AVX512_VNNI,
         #[cfg(target_arch = "aarch64")]
         InstructionSet::Neon => neon::WIDENING,
         #[cfg(target_arch = "aarch64")]

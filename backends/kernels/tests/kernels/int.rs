@@ -240,6 +240,10 @@ fn assert_ran_on_avx2(names: &BTreeSet<String>, expected: &[&str]) {
     }
 }
 
+fn assert_ran_on_amx(names: &BTreeSet<String>, expected: &str) {
+    assert_eq!(names.contains(expected), Isa::new(InstructionSet::Amx).is_some(), "these ran: {names:?}");
+}
+
 #[test]
 fn matrix_products_are_exact() {
     let names = check_all(200, |rng| {
@@ -248,6 +252,7 @@ fn matrix_products_are_exact() {
             (if rng.bool() { rng.usize(1..34) } else { rng.usize(1..230) }, ALL[rng.usize(..7) % 4]);
         Case::new(rng, matrix_rows(rows), [inputs, outputs, 1], storage)
     });
+    assert_ran_on_amx(&names, "amx bytes");
     let plain = ["avx2 fours", "avx2 pairs", "avx2 crossed", "avx2 words", "avx2 widened"];
     assert_ran_on_avx2(
         &names,
@@ -301,6 +306,31 @@ fn long_lines_of_few_channels_are_exact() {
         Case::new(rng, window, channels, storage)
     });
     assert_eq!(Isa::best().has_avx2(), names.iter().any(|name| name.ends_with("in place")), "{names:?}");
+}
+
+#[test]
+fn lines_of_many_channels_are_exact() {
+    let names = check_all(30, |rng| {
+        let (kernel, stride) = ([rng.usize(2..4), rng.usize(1..4)], [rng.usize(1..3), rng.usize(1..3)]);
+        let window = window(rng, kernel, stride, [1, 1], 40);
+        let (channels, storage) = ([rng.usize(8..70), rng.usize(8..=64), 1], BYTES[rng.usize(..2)]);
+        let mut case = Case::new(rng, window, channels, storage);
+        case.weights.fill_with(|| rng.i8(..).into());
+        case
+    });
+    assert_ran_on_amx(&names, "amx bytes in place");
+}
+
+#[test]
+fn products_of_many_blocks_of_rows_are_exact() {
+    let names = check_all(6, |rng| {
+        let (rows, channels) = (rng.usize(100..400), [rng.usize(700..1500), rng.usize(20..200), 1]);
+        let storage = BYTES[rng.usize(..2)];
+        let mut case = Case::new(rng, matrix_rows(rows), channels, storage);
+        case.weights.fill_with(|| rng.i8(..).into());
+        case
+    });
+    assert_ran_on_amx(&names, "amx bytes");
 }
 
 #[test]

@@ -22,6 +22,7 @@ const WORDS: Kernel = Kernel {
     rate: 12.0,
     limit: None,
     crossing: None,
+    has_matrix_registers: false,
     run: widening::<false>,
 };
 

@@ -18,6 +18,7 @@ const WORDS: Kernel = Kernel {
     rate: 12.0,
     limit: None,
     crossing: None,
+    has_matrix_registers: false,
     run: run::<i16>,
 };
 

@@ -59,6 +59,7 @@ const fn kernels<T: Vnni>(
         rate,
         limit: None,
         crossing: None,
+        has_matrix_registers: false,
         run: run[0],
     };
     let words = Kernel {
@@ -85,7 +86,7 @@ pub(super) mod x86 {
 
     use super::{Job, Kernel, ROWS_256, ROWS_512, Step, Vnni, kernels};
     use crate::int::dot::x86::crossed::MostlyCrossed;
-    use crate::int::dot::{Dot, RunSpread, Spread, check, panel, spread};
+    use crate::int::dot::{Dot, RunSpread, Spread, amx, check, panel, spread};
     use crate::{InstructionSet, Isa};
 
     // The rates are what `llvm-mca` gives these loops on Alder Lake and on Ice Lake.
@@ -97,6 +98,8 @@ pub(super) mod x86 {
         335.0,
         [avx512::<Step<__m512i, false>>, avx512::<Step<__m512i, true>>],
     );
+
+    static AMX: [Kernel; 3] = [Kernel { ..AVX512[0] }, Kernel { ..AVX512[1] }, amx::KERNEL];
 
     // These rates were measured.
     pub(super) static ZEN_4: [Kernel; 3] = for_zen(230.0, 160.0);
@@ -122,20 +125,25 @@ pub(super) mod x86 {
         static AVX512_WORKS: LazyLock<bool> = LazyLock::new(|| AVX512.iter().all(check::is_exact));
         static ZEN_4_WORKS: LazyLock<bool> = LazyLock::new(|| ZEN_4.iter().all(check::is_exact));
         static ZEN_5_WORKS: LazyLock<bool> = LazyLock::new(|| ZEN_5.iter().all(check::is_exact));
+        static AMX_WORKS: LazyLock<bool> = LazyLock::new(|| AMX.iter().all(check::is_exact));
         match isa.set() {
             _ if isa.is_zen_4() && *ZEN_4_WORKS => Some(&ZEN_4),
             _ if isa.is_zen_5() && *ZEN_5_WORKS => Some(&ZEN_5),
             InstructionSet::AvxVnni if *AVX_WORKS => Some(&AVX),
-            InstructionSet::Avx512Vnni if *AVX512_WORKS => Some(&AVX512),
+            InstructionSet::Amx if *AMX_WORKS => Some(&AMX),
+            InstructionSet::Avx512Vnni | InstructionSet::Amx if *AVX512_WORKS => Some(&AVX512),
             _ => None,
         }
     }
 
     pub(in crate::int::dot) fn spread(kernel: &'static Kernel) -> Option<(RunSpread, bool)> {
-        let all: [(_, RunSpread, _); 7] = [
+        let all: [(_, RunSpread, _); 10] = [
             (&AVX[0], avx_spread, false),
             (&AVX512[0], avx512_spread::<false>, true),
             (&AVX512[1], avx512_spread::<true>, true),
+            (&AMX[0], avx512_spread::<false>, true),
+            (&AMX[1], avx512_spread::<true>, true),
+            (&AMX[2], amx::run_spread, false),
             (&ZEN_4[0], avx512_spread::<false>, true),
             (&ZEN_4[1], avx512_spread::<true>, true),
             (&ZEN_5[0], avx512_spread::<false>, true),

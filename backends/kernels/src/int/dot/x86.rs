@@ -37,6 +37,7 @@ macro_rules! kernels {
             rate: 72.0 * $gain,
             limit: None,
             crossing: None,
+            has_matrix_registers: false,
             run: $run::<Words<$vector, false>>,
         };
         const PAIRS: Kernel = Kernel {
@@ -369,7 +370,12 @@ mod tests {
             let (mut panels, mut sums) = (Panels::new(kernel, depth, 1, columns), vec![0; rows * 16]);
             panels.push(&weights, |column| 1000 * column as i32);
             let (bytes, stride) = (&bytes.collect::<Vec<_>>(), depth * kernel.form.size());
-            panels.multiply(0..1, &Rows { bytes, stride, count: rows, terms: &[], lines: [1, 0] }, &mut sums, 16);
+            panels.multiply(
+                0..1,
+                &Rows { bytes, stride, count: rows, terms: &[], lines: [1, 0], share_ahead: None },
+                &mut sums,
+                16,
+            );
             for (x, sums) in x.chunks(depth).zip(sums.chunks(16)) {
                 for (column, weights) in weights.chunks(depth).enumerate() {
                     let exact: i32 = x.iter().zip(weights).map(|(&x, &weight)| i32::from(x) * i32::from(weight)).sum();

@@ -16,10 +16,9 @@ use crate::transformer::reduce::{greatest, sum};
 
 pub(super) const LEAST_POSITIONS: usize = 96;
 
-const BAND: usize = 24;
 const KEY_BLOCK: usize = 256;
-/// A band's rows, padded to whole vectors.
-const PADDED_BAND: usize = BAND.next_multiple_of(MAX_LANES);
+/// Room for any kernel's band of rows, in whole vectors.
+const PADDED_BAND: usize = 32;
 
 pub(super) struct Job<'a> {
     attention: &'a Attention,
@@ -232,13 +231,14 @@ fn attend<S: Simd>(simd: S, job: &Job<'_>, at: [usize; 2], mut out: Tile<'_, f32
     let AttentionShape { keys, depth, value_depth, .. } = job.attention.shape;
     let ([keys, depth, columns], group) =
         ([keys, depth, value_depth].map(|len| len.next_multiple_of(4 * S::LANES)), job.kernel.group());
-    let float_lens = [keys, keys, depth, depth, columns, columns, 4 * depth, BAND * columns];
-    let (scores_len, sums_len) = (BAND * KEY_BLOCK, BAND * columns);
+    let band_rows = job.kernel.band();
+    let float_lens = [keys, keys, depth, depth, columns, columns, 4 * depth, band_rows * columns];
+    let (scores_len, sums_len) = (band_rows * KEY_BLOCK, band_rows * columns);
     let int_lens = [
         keys * depth / group,
         keys,
         keys * columns / group,
-        BAND * depth / group,
+        band_rows * depth / group,
         scores_len,
         scores_len / group,
         sums_len,
@@ -269,9 +269,9 @@ fn attend<S: Simd>(simd: S, job: &Job<'_>, at: [usize; 2], mut out: Tile<'_, f32
     head.take_values(simd, job, values);
     let (row, lanes_of_a_query) = (&mut spare[..depth], depth / group);
     row.fill(0.0);
-    for top in out.rows().step_by(BAND) {
-        let height = BAND.min(out.rows().end - top);
-        let mut steps = [0.0; BAND];
+    for top in out.rows().step_by(band_rows) {
+        let height = band_rows.min(out.rows().end - top);
+        let mut steps = [0.0; PADDED_BAND];
         for (index, lanes) in band.queries.chunks_exact_mut(lanes_of_a_query).take(height).enumerate() {
             // Heads mostly follow one another, and no processor foresees such strides.
             for rows in [queries, keys, values] {
@@ -315,7 +315,8 @@ impl Band<'_> {
         steps: &[f32],
     ) -> [f32; PADDED_BAND] {
         let (shape, kernel, height) = (job.attention.shape, job.kernel, steps.len());
-        let (depth, columns, shares_len) = (self.queries.len() / BAND, self.zeros.len(), KEY_BLOCK / kernel.group());
+        let (depth, columns, shares_len) =
+            (self.queries.len() / kernel.band(), self.zeros.len(), KEY_BLOCK / kernel.group());
         let ends = |row: usize| job.visible.end(shape, sequence, top + row);
         let (mut best, mut totals) = ([f32::MIN; PADDED_BAND], [0.0; PADDED_BAND]);
         self.results.fill(0.0);
@@ -349,7 +350,7 @@ impl Band<'_> {
             }
             let (shares, values) =
                 (&self.shares[..height * shares_len], &head.values[first / kernel.group() * columns..]);
-            let depths = [shares_len, block.len() / kernel.group(), real.next_multiple_of(4) / kernel.group()];
+            let depths = [shares_len, block.len() / kernel.group(), kernel.lanes_for(real)];
             kernel.multiply(shares, depths, values, self.zeros, self.sums, columns);
 
             let (mut fadings, mut weights) = ([0.0; PADDED_BAND], [0.0; PADDED_BAND]);
