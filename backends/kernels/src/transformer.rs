@@ -10,7 +10,6 @@ mod norm;
 mod quantize_rows;
 mod reduce;
 mod softmax;
-mod tile;
 mod weight_only;
 
 pub use attention::{Attention, AttentionShape, KeyLayout, Mask, MaskValues, Visible};

@@ -2,9 +2,9 @@
 
 use half::f16;
 
-use super::tile::{Line, PANEL, accumulate, halves};
 use crate::Isa;
 use crate::float::Finish;
+use crate::float::product::{PANEL, Product};
 use crate::pool::{Pool, Tile};
 use crate::simd::{Floats, Simd, clamp, dispatch};
 
@@ -13,6 +13,12 @@ const PIECE: usize = 256;
 
 /// The rows that share one unpacking.
 const BAND: usize = 96;
+
+/// Where a panel is one vector, a product with it alone waits on its loads. So several are unpacked side by side.
+const MOST_PANELS: usize = 4;
+
+/// One row of a panel.
+type Line = [f32; PANEL];
 
 /// Quantized weights to pack, as `[columns][depth]`.
 #[derive(Clone, Copy)]
@@ -87,7 +93,7 @@ impl CompressedWeights {
         let tasks = pool.tasks_for((rows + 3) * self.columns * self.depth / 40);
         let size = [rows.div_ceil(rows.div_ceil(BAND)), self.columns.div_ceil(tasks).next_multiple_of(PANEL)];
         pool.tiles(out, self.columns, size, |tile, scratch| {
-            dispatch!(isa, multiply_tile(self, left, finish, tile, scratch.slice(PIECE + BAND)));
+            dispatch!(isa, multiply_tile(self, left, finish, tile, scratch.slice(MOST_PANELS * (PIECE + BAND))));
         });
     }
 
@@ -125,6 +131,12 @@ impl CompressedWeights {
             start = stop;
         }
     }
+}
+
+/// The vectors of a line. Where one holds it all, both are that one.
+#[inline(always)]
+fn halves<S: Simd>(simd: S, line: &Line) -> [S::F; 2] {
+    [simd.load(line), simd.load(&line[PANEL - S::LANES..])]
 }
 
 #[inline(always)]
@@ -173,28 +185,36 @@ fn multiply_tile<S: Simd>(
     lines: &mut [Line],
 ) {
     let (depth, rows, columns) = (weights.depth, out.rows(), out.columns());
-    let (piece, sums) = lines.split_at_mut(PIECE);
-    let (left, sums) = (&left[rows.start * depth..], &mut sums[..rows.len()]);
-    for column in columns.clone().step_by(PANEL) {
-        let (panel, width) = (column / PANEL, PANEL.min(columns.end - column));
-        let mut bias = [0.0; PANEL];
+    let (pieces, sums) = lines.split_at_mut(MOST_PANELS * PIECE);
+    let left = &left[rows.start * depth..];
+    let most = if S::LANES == PANEL && rows.len() > 1 { MOST_PANELS * PANEL } else { PANEL };
+    for column in columns.clone().step_by(most) {
+        let (panel, width) = (column / PANEL, most.min(columns.end - column));
+        let panels = width.div_ceil(PANEL);
+        let sums = &mut sums[..rows.len() * panels];
+        let mut bias = [[0.0; PANEL]; MOST_PANELS];
         if let Some(all) = finish.bias {
-            bias[..width].copy_from_slice(&all[column..][..width]);
+            bias.as_flattened_mut()[..width].copy_from_slice(&all[column..][..width]);
         }
         if let [sum] = sums {
-            let mut dot = Dot { row: left, sums: [halves(simd, &bias), [simd.splat(0.0); 2]] };
+            let mut dot = Dot { row: left, sums: [halves(simd, &bias[0]), [simd.splat(0.0); 2]] };
             weights.unpack(simd, panel, [0, depth], &mut dot);
             (dot.sums[0][0] + dot.sums[1][0]).store(sum);
             (dot.sums[0][1] + dot.sums[1][1]).store(&mut sum[PANEL - S::LANES..]);
         } else {
-            sums.fill(bias);
+            for row in sums.chunks_exact_mut(panels) {
+                row.iter_mut().zip(&bias).for_each(|(sum, bias)| *sum = *bias);
+            }
             for start in (0..depth).step_by(PIECE) {
                 let len = PIECE.min(depth - start);
-                weights.unpack(simd, panel, [start, start + len], &mut Piece(piece));
-                accumulate(simd, &left[start..], depth, &piece[..len], sums);
+                for (index, piece) in pieces.chunks_exact_mut(len).take(panels).enumerate() {
+                    weights.unpack(simd, panel + index, [start, start + len], &mut Piece(piece));
+                }
+                let product = Product::of_matrices([rows.len(), len, panels * PANEL], depth, panels * PANEL);
+                product.run_here(simd, [&left[start..], pieces.as_flattened()], sums.as_flattened_mut(), true);
             }
         }
-        for (row, sums) in rows.clone().zip(&*sums) {
+        for (row, sums) in rows.clone().zip(sums.as_flattened().chunks_exact(panels * PANEL)) {
             let out = &mut out.row(row)[column - columns.start..][..width];
             for (out, &sum) in out.iter_mut().zip(sums) {
                 *out = clamp(sum, finish.clamp[0], finish.clamp[1]);

@@ -114,7 +114,7 @@ fn attention_obeys_either_kind_of_mask_at_any_size() {
 #[test]
 fn compressed_weights_multiply_like_the_floats_they_stand_for() {
     let mut rng = Rng::with_seed(4);
-    for (rows, depth, columns) in [(1, 300, 37), (2, 5, 16), (13, 530, 50), (100, 33, 3)] {
+    for (rows, depth, columns) in [(1, 300, 37), (2, 5, 16), (13, 530, 50), (100, 33, 3), (3, 270, 83), (97, 40, 130)] {
         let (left, bias, scales) = (noise(&mut rng, rows * depth), noise(&mut rng, columns), noise(&mut rng, 4000));
         for reach in [8, 128, 0] {
             let codes: Vec<i8> = (0..columns * depth).map(|_| rng.i32(-reach.max(1)..reach.max(1)) as i8).collect();
