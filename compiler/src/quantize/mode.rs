@@ -13,8 +13,9 @@ use super::work::Work;
 
 /// Below this many multiply-adds in convolutions, converting to and from integers costs more than they save.
 const LEAST_CONVOLUTION_WORK: usize = 2_000_000;
-/// Convolutions are worth ranges of their own until the other layers have this many times their work.
-const OTHER_WORK: usize = 8;
+/// Convolutions are worth ranges of their own until the other layers have this many times their work. In float, a
+/// multiply-add takes up to four times as long as theirs.
+const OTHER_WORK: usize = 24;
 /// In a mobile network, at least one convolution in this many is wider than 1×1. In a transformer that spells its
 /// products as convolutions, hardly any is.
 const WIDE_AMONG_ALL: usize = 5;

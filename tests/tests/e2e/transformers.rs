@@ -184,9 +184,11 @@ fn neither_a_mask_nor_padding_sets_a_range() {
     }
 }
 
-/// A convolution on an image of `side` pixels, then attention among its rows and a layer of `width` outputs.
-fn hybrid(side: usize, width: usize) -> Scratch {
+/// A convolution on an image of `side` pixels, then `depth` attentions among its rows and a layer of `width` outputs.
+fn hybrid(side: usize, depth: usize, width: usize) -> Scratch {
     let (scratch, channels) = (Scratch::new(), side * 8);
+    let attention = |index: usize| format!("%h{} = attention(%h{index}, %h0, %h0) {{scale=0.01}}\n", index + 1);
+    let attentions: String = (0..depth).map(attention).collect();
     scratch.write(
         "hybrid.qir",
         format!(
@@ -196,10 +198,10 @@ fn hybrid(side: usize, width: usize) -> Scratch {
             %features = conv(%x, %kernel) {{padding=[2, 2, 2, 2], clamp=[0.0, inf]}}
             %rows = reshape(%features) {{shape=[axis0, {side}, {channels}]}}
             %normed = layer_norm(%rows)
-            %heads = reshape(%normed) {{shape=[axis0, {side}, 1, {channels}]}}
-            %mixed = attention(%heads, %heads, %heads) {{scale=0.01}}
+            %h0 = reshape(%normed) {{shape=[axis0, {side}, 1, {channels}]}}
+            {attentions}
             %weights = const : f32[{channels},{width}] = seeded(2)
-            %y = matmul(%mixed, %weights)
+            %y = matmul(%h{depth}, %weights)
             output y = %y"
         ),
     );
@@ -211,10 +213,19 @@ fn hybrid(side: usize, width: usize) -> Scratch {
 #[test]
 fn auto_calibrates_heavy_convolutions_and_spares_layers_too_small_to_gain() {
     for (side, width, layers) in [(40, 16, "1 static, 1 dynamic"), (8, 64, "1 dynamic"), (8, 4, "2 weight-only")] {
-        let scratch = hybrid(side, width);
+        let scratch = hybrid(side, 1, width);
         let summary = scratch.qcc("quantize hybrid.qir --calib images.npz -o small.qir");
         assert!(summary.contains(&format!("layers: {layers}")), "{summary}");
         scratch.qcc("eval small.qir --against hybrid.qir --data images.npz --min-sqnr 25");
+    }
+}
+
+#[test]
+fn auto_calibrates_a_stem_that_does_a_twentieth_of_the_work() {
+    // The convolution does 6% of the work, and then 3%.
+    for (depth, is_static) in [(40, true), (80, false)] {
+        let summary = hybrid(40, depth, 16).qcc("quantize hybrid.qir --calib images.npz --no-check -o small.qir");
+        assert_eq!(summary.contains("1 static"), is_static, "{summary}");
     }
 }
 
