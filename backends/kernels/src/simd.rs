@@ -448,6 +448,8 @@ macro_rules! map_lanes {
 }
 pub(crate) use map_lanes;
 
+pub(crate) const CACHE_LINE: usize = 64;
+
 /// Asks for a cache line to be brought to the second-level cache. The address need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch<T>(at: *const T) {

@@ -187,8 +187,7 @@ impl Direct {
                 let wide = self.wide.as_ref().filter(|wide| !wide.fits(&self.panels, &x));
                 for block in blocks {
                     let stride = block.outputs.len().next_multiple_of(kernel.lanes);
-                    for (share, top) in (0..rows.len()).step_by(stored).enumerate() {
-                        let part = top..rows.len().min(top + stored);
+                    for (share, part) in runs(0..rows.len(), stored).enumerate() {
                         let rows = rows.start + part.start..rows.start + part.end;
                         let place = Block { rows, columns: block.outputs.clone(), stride };
                         let x = Rows { share_ahead: prefetches.then_some([share, shares]), ..x.part(part) };

@@ -168,13 +168,18 @@ impl Kernel {
         if self.has_matrix_registers {
             // A short slice takes as long as a full one, and loading and storing the sums as long as another.
             let (slices, vectors) = (lines * len.div_ceil(64) + 1, columns.div_ceil(self.lanes));
-            return (64 * slices * self.lanes) as f32 * (vectors as f32 + 0.4 * (vectors % 2) as f32) / self.rate;
+            return (64 * slices * self.lanes) as f32 * matrix_registers_cost(vectors) / self.rate;
         }
         let depth = lines * len;
         let (depth, columns) = (depth.next_multiple_of(self.step) as f32, columns.next_multiple_of(self.lanes) as f32);
         let terms = if self.crossing.is_some() { 0.7 + (depth + columns) / 80.0 } else { 0.0 };
         depth * columns / self.rate + terms
     }
+}
+
+/// The time for `count` matrix registers along one side of a product. They go in pairs, so an odd one costs more.
+pub(super) fn matrix_registers_cost(count: usize) -> f32 {
+    count as f32 + 0.4 * (count % 2) as f32
 }
 
 /// One call of a kernel. Whoever makes it vouches that the pointers cover what the counts say.

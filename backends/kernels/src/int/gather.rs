@@ -15,7 +15,7 @@ pub(super) use taps::Taps;
 use super::dot::{Form, Kernel};
 use super::{Codes, Filter};
 use crate::pool::Carver;
-use crate::simd::{MAX_LANES, Simd, dispatch};
+use crate::simd::{CACHE_LINE, MAX_LANES, Simd, dispatch};
 use crate::{Isa, Window};
 
 /// The most elements by which a copy overshoots.
@@ -83,7 +83,7 @@ impl Gather {
             return self.depth * self.form.size();
         }
         let bytes = (self.depth.next_multiple_of(16) + SLACK) * self.form.size();
-        if self.is_aligned { bytes.next_multiple_of(64) } else { bytes }
+        if self.is_aligned { bytes.next_multiple_of(CACHE_LINE) } else { bytes }
     }
 
     /// The bytes of buffer for `rows` rows.

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use super::dot::Kernel;
+use super::dot::{Kernel, matrix_registers_cost};
 use super::panels::Rows;
 use super::{Codes, Filter};
 use crate::simd::{Simd, dispatch};
@@ -72,8 +72,7 @@ impl Reading {
 
 /// How much slower than full ones the matrix registers are on a line of `rows` rows.
 fn idle_rows(rows: usize) -> f32 {
-    let registers = rows.div_ceil(16);
-    16.0 * (registers as f32 + 0.4 * (registers % 2) as f32) / rows.max(1) as f32
+    16.0 * matrix_registers_cost(rows.div_ceil(16)) / rows.max(1) as f32
 }
 
 pub(super) struct Lines {

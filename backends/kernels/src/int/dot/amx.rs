@@ -7,11 +7,10 @@ use std::arch::asm;
 use std::ops::Range;
 
 use super::{Form, Job, Kernel, Spread};
-use crate::simd::prefetch;
+use crate::simd::{CACHE_LINE, prefetch};
 
 /// The rows of a register, and its lanes of four bytes.
 const SIDE: usize = 16;
-const CACHE_LINE: usize = 64;
 
 /// Its panels are those of VNNI. The rate was measured on Emerald Rapids.
 pub(super) const KERNEL: Kernel = Kernel {

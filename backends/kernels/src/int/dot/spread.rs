@@ -3,9 +3,7 @@
 use std::array::from_mut;
 
 use super::{Ahead, Dot, Job, rows};
-use crate::simd::opaque;
-
-const CACHE_LINE: usize = 64;
+use crate::simd::{CACHE_LINE, opaque};
 
 /// What a [`Job`] has beyond one panel and whole rows.
 pub(in crate::int) struct Spread<'a> {

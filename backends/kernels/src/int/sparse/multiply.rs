@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use super::list::{BUDGET, END, Lists};
 use super::{NONE, Shape};
-use crate::simd::{Avx2, Avx512, Simd, opaque, prefetch};
+use crate::simd::{Avx2, Avx512, CACHE_LINE, Simd, opaque, prefetch};
 
 /// The columns of a strip. Fewer would not pay for reading the lists, and more would not fit sixteen registers.
 pub(super) const WIDTHS: RangeInclusive<usize> = 96..=160;
@@ -61,7 +61,6 @@ impl Strip<'_> {
 
     #[inline(always)]
     fn add_parts<S: BytePairs, const V: usize>(&self, simd: S, sums: &mut [i32]) {
-        const CACHE_LINE: usize = 64;
         let (width, mut rest) = (2 * V * S::LANES, self.weights);
         let rows = sums.len() / width;
         for (index, part) in self.shape.parts().enumerate() {

@@ -3,9 +3,9 @@
 
 use super::pack::{BlockWeights, LINE, Layout};
 use super::rows::RowBlock;
-use super::slab::CACHE_LINE;
 use super::{Addends, BAND, BLOCK, PANEL};
 use crate::pool::Tile;
+use crate::simd::CACHE_LINE;
 
 const PAGE: usize = 4096;
 

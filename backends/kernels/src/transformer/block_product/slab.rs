@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use memmap2::{MmapMut, MmapRaw};
 
+use crate::simd::CACHE_LINE;
+
 /// Pages that are never touched take no memory. A slab is freed with the last of its pieces.
 const SLAB_BYTES: usize = 32 << 20;
-
-pub(super) const CACHE_LINE: usize = 64;
 
 /// The slab that is being filled, and how much of it is taken.
 static OPEN: Mutex<(Weak<MmapRaw>, usize)> = Mutex::new((Weak::new(), 0));
