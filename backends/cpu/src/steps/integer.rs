@@ -3,8 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use qcc_ir::arithmetic::{Adder, Store};
+use qcc_ir::fixed_point::has_own_formula;
 use qcc_ir::ops::{Conv, MatMul, Quantize, Unary, UnaryKind};
-use qcc_ir::{Clamp, Dim, ElemType, NodeId, Tensor, Value};
+use qcc_ir::{Clamp, Dim, ElemType, Grid, NodeId, Tensor, Value};
 use qcc_kernels::int::{self, Codes, Filter, Product, Requantizer, SizeClass};
 use qcc_kernels::{Encoder, Scaling, Window};
 
@@ -46,14 +47,18 @@ pub(crate) fn plan(cx: &Context<'_>, id: NodeId, residual: Option<Residual>) -> 
     layer(cx, id, residual.map_or(Fused::Nothing, Fused::Add))
 }
 
-/// Training tools treat a layer and its leaky relu as one, so their files have floats between the two.
-pub(crate) fn plan_leaky(cx: &Context<'_>, quantize: NodeId) -> Option<Planned> {
-    cx.graph[quantize].op_as::<Quantize>()?;
+/// Training tools treat a layer and its leaky relu as one, so their files have floats between the two, and a quantize
+/// after them. Made integer-only, such a file has 16-bit codes there.
+pub(crate) fn plan_leaky(cx: &Context<'_>, last: NodeId) -> Option<Planned> {
     let only_source = |id: NodeId| cx.graph[id].operand(0).filter(|&x| cx.graph.only_use(x).is_some()).map(Value::node);
-    let (relu, elem) = (only_source(quantize)?, &cx.graph[quantize].ty().elem);
+    let relu = if cx.graph[last].is::<Quantize>() { only_source(last)? } else { last };
+    let elem = &cx.graph[last].ty().elem;
     let slope = cx.graph[relu].op_as::<Unary>().filter(|op| op.kind == UnaryKind::LeakyRelu)?.alpha;
-    let codes = numbers::encoder(elem, Scaling::Over(elem.grid()?.scale()), Clamp::NONE)?;
-    let product = only_source(relu).filter(|&product| cx.has_no_empty_tensor(product))?;
+    let codes = numbers::encoder(elem, Scaling::Over(elem.per_tensor_grid().ok()?.scale()), Clamp::NONE)?;
+    let product =
+        only_source(relu).filter(|&product| cx.has_no_empty_tensor(product) && !has_own_formula(cx.graph, product))?;
+    // From bytes to bytes, a table in the store is faster.
+    (!table::is_of_bytes(cx, relu, product.value())).then_some(())?;
     Some(layer(cx, product, Fused::Leak(slope, codes))?.followed_by(" + leaky relu").shown_as(product))
 }
 
@@ -64,7 +69,7 @@ pub(super) fn layer(cx: &Context<'_>, id: NodeId, fused: Fused) -> Option<Planne
     let (requantizer, addend) = match fused {
         Fused::Nothing => (own, None),
         Fused::Add(residual) => (with_add(cx, own, id.value(), residual)?, Some(residual.addend)),
-        Fused::Leak(slope, codes) => (own.then_leak(slope, codes)?, None),
+        Fused::Leak(slope, codes) => (own.then_leak(node.ty().elem.grid().map(Grid::scale), slope, codes)?, None),
         Fused::Prelu { prelu, slopes } => {
             let (factors, codes) = elementwise::prelu_on_codes(cx, prelu)?;
             (own.then_prelu(&slopes, factors, codes)?, None)

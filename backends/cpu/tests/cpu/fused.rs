@@ -62,6 +62,44 @@ fn integer_layers_apply_the_activation_after_them() {
 }
 
 #[test]
+fn a_leaky_relu_of_sixteen_bit_codes_is_done_in_the_store() {
+    let mut rng = Rng::with_seed(2);
+    let grids = [
+        ["q<i16, 0.00033050714, 26749>", "q<u8, 0.015625, 128>"],
+        ["q<u16, 0.00007, 30000>", "q<i8, 0.011, -100>"],
+        ["q<i16, 0.0001, -700>", "q<i16, 0.00007, -20000>"],
+        ["q<u8, 0.05, 120>", "q<u16, 0.0003, 9000>"],
+        ["q<i16, 0.0001, 0>", "q<u8, 0.000000000001, 9>"],
+    ];
+    for (index, [own, result]) in grids.into_iter().enumerate() {
+        let channels = [5, 16, 24, 70, 33][index];
+        for (weights, attributes) in layers(channels) {
+            let (shape, alpha) = (format!("[1,6,9,{channels}]"), rng.choice([0.1, 0.01, 0.0, -0.5, 1.5]).unwrap());
+            let kernels = check(&parse(&format!(
+                "%x = input : q<u8, 0.01, 128>{shape}\n%w = const : q<i8, 0.008, 0>[{weights}] = seeded(1)
+                 %z = conv(%x, %w) {attributes} : {own}{shape}\n%y = leaky_relu(%z) {{alpha={alpha:?}}} : {result}{shape}"
+            )));
+            assert!(matches!(&kernels[..], [only] if only.ends_with(" + leaky relu")), "{kernels:?}");
+        }
+    }
+}
+
+#[test]
+fn a_leaky_relu_in_the_store_is_right_for_every_code() {
+    let pairs: Vec<_> = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
+    let inputs = [Tensor::from_bytes(DType::U8, &[65536, 2], &pairs).unwrap()];
+    for (scale, zero, step) in [(0.00033050714, 26749, 0.015625), (0.0001234, -5, 0.0171), (0.003, 900, 0.3)] {
+        let graph = parse(&format!(
+            "%bytes = input : u8[65536,2]\n%x = reinterpret(%bytes) : q<u8, 1.0, 128>[65536,2]
+             %w = const : q<i16, {scale}, 0>[2,1] = [1, 256]\n%z = matmul(%x, %w) : q<i16, {scale}, {zero}>[65536,1]
+             %y = leaky_relu(%z) {{alpha=0.1}} : q<u8, {step}, 128>[65536,1]"
+        ));
+        let kernels = check_on(&graph, &inputs, Tolerance::Exact);
+        assert!(matches!(&kernels[..], [only] if only.ends_with(" + leaky relu")), "{kernels:?}");
+    }
+}
+
+#[test]
 fn a_mobile_block_on_large_images_runs_in_bands() {
     let cases = [
         (3, "padding=[1, 1, 1, 1]", "%y = add(%c, %x)"),

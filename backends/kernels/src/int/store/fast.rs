@@ -1,7 +1,7 @@
 //! The common store, which goes from sums to codes in one pass.
 
 use super::Runs;
-use super::requantize::{Prelu, Residual, Scaled, Then};
+use super::requantize::{Prelu, Residual, Scaled, Then, ThroughCodes};
 use crate::narrowing::{Bytes, Narrowing, Words};
 use crate::simd::{Floats, Simd, dispatch};
 use crate::{Encoder, Scaling, Storage};
@@ -22,7 +22,13 @@ impl Fast {
         let converts = match (result.scaling, then) {
             (Scaling::Times(1.0), Then::Nothing) if is_bytes => are_small(1.0),
             (Scaling::Times(1.0), Then::Nothing) => are_finite,
-            (Scaling::Over(step), Then::Leak(slope)) => is_bytes && slope.abs() <= 1.0 && are_small(2.0 / step),
+            (Scaling::Over(step), Then::Leak(slope, through)) => {
+                let is_in_range = match through {
+                    Some(ThroughCodes { scale, .. }) => are_finite && is_moderate(*scale) && is_moderate(scale / step),
+                    None => are_small(2.0 / step),
+                };
+                is_bytes && slope.abs() <= 1.0 && is_in_range
+            }
             (Scaling::Times(1.0), Then::Add(Residual { multiplier, other, .. })) => {
                 are_finite && is_moderate(*multiplier) && is_moderate(other.scale) && other.storage.size() <= 2
             }
@@ -57,7 +63,10 @@ impl Fast {
         match (self, &scaled.then, scaled.result.scaling) {
             (Self::Words(words), Then::Add(residual), _) => adding!(words, residual),
             (Self::Words(words), ..) => with!(words, Alone),
-            (Self::Bytes(bytes), &Then::Leak(slope), Scaling::Over(step)) => with!(bytes, Leaky { slope, step }),
+            (Self::Bytes(bytes), &Then::Leak(slope, through), Scaling::Over(step)) => match through {
+                Some(through) => with!(bytes, Leaky { before: through, slope, step }),
+                None => with!(bytes, Leaky { before: Alone, slope, step }),
+            },
             (Self::Bytes(bytes), Then::Add(residual), _) => adding!(bytes, residual),
             (Self::Bytes(bytes), &Then::Prelu(Prelu { clamp, factors, .. }), _) => {
                 with!(bytes, Sloped { clamp, factors })
@@ -90,17 +99,26 @@ impl Finish for Alone {
     }
 }
 
+impl Finish for ThroughCodes {
+    #[inline(always)]
+    fn apply<S: Simd>(self, simd: S, scaled: S::F, _: S::I) -> S::F {
+        self.real(simd, scaled)
+    }
+}
+
 /// The slope is at most 1, so the greater of the two is the right one.
 #[derive(Clone, Copy)]
-struct Leaky {
+struct Leaky<F> {
+    before: F,
     slope: f32,
     step: f32,
 }
 
-impl Finish for Leaky {
+impl<F: Finish> Finish for Leaky<F> {
     #[inline(always)]
-    fn apply<S: Simd>(self, simd: S, scaled: S::F, _: S::I) -> S::F {
-        scaled.max(scaled * simd.splat(self.slope)) / simd.splat(self.step)
+    fn apply<S: Simd>(self, simd: S, scaled: S::F, other: S::I) -> S::F {
+        let real = self.before.apply(simd, scaled, other);
+        real.max(real * simd.splat(self.slope)) / simd.splat(self.step)
     }
 }
 

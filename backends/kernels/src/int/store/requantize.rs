@@ -38,9 +38,24 @@ pub(super) struct Scaled {
 pub(super) enum Then {
     Nothing,
     Add(Residual),
-    /// What a negative one is multiplied by, as in a leaky relu.
-    Leak(f32),
+    /// What a negative one is multiplied by, as in a leaky relu, after any trip through codes.
+    Leak(f32, Option<ThroughCodes>),
     Prelu(Prelu),
+}
+
+/// Rounds to the convolution's own grid, and gives the real value of that code.
+#[derive(Clone, Copy)]
+pub(super) struct ThroughCodes {
+    /// The bounds of the codes, less their zero point.
+    pub clamp: [f32; 2],
+    pub scale: f32,
+}
+
+impl ThroughCodes {
+    #[inline(always)]
+    pub fn real<S: Simd>(self, simd: S, scaled: S::F) -> S::F {
+        rounded(simd, scaled, self.clamp) * simd.splat(self.scale)
+    }
 }
 
 pub(super) struct Prelu {
@@ -107,11 +122,15 @@ impl Requantizer {
         })
     }
 
-    /// Goes on from the float result `y` to `codes(if y < 0 { y · slope } else { y })`.
+    /// Goes on to `codes(if y < 0 { y · slope } else { y })`, where `y` is the float result, or with a `scale` is
+    /// `f32(q − zero) · scale`.
     ///
-    /// Gives `None` unless this makes floats by [`Self::new`], with no clamp.
-    pub fn then_leak(self, slope: f32, codes: Encoder) -> Option<Self> {
-        self.followed_by(codes, |own| (own == Encoder::FLOAT).then_some(Then::Leak(slope)))
+    /// Gives `None` unless [`Self::new`] made this, for integers if there is a `scale`, and else for unclamped floats.
+    pub fn then_leak(self, scale: Option<f32>, slope: f32, codes: Encoder) -> Option<Self> {
+        self.followed_by(codes, |own| {
+            let fits = if scale.is_some() { own.storage != Storage::F32 } else { own == Encoder::FLOAT };
+            fits.then_some(Then::Leak(slope, scale.map(|scale| ThroughCodes { clamp: own.clamp, scale })))
+        })
     }
 
     /// Goes on from each resulting byte to its entry in `table`. Gives `None` unless this makes bytes and has no table.
@@ -219,7 +238,10 @@ fn write_scaled<S: Simd, T: Sum>(simd: S, scaled: &Scaled, columns: usize, runs:
                     let others = other.decode(simd, residual, at, &mut others[..sums.len()]);
                     map_lanes!(simd: S, in place values, |others| rounded(simd, values, clamp) * simd.splat(multiplier) + others);
                 }
-                &Then::Leak(slope) => {
+                &Then::Leak(slope, through) => {
+                    if let Some(through) = through {
+                        map_lanes!(simd: S, in place values, | | through.real(simd, values));
+                    }
                     map_lanes!(simd: S, in place values, | | math::leak(simd, values, simd.splat(slope)));
                 }
                 Then::Prelu(Prelu { clamp, factors, slopes }) => {
