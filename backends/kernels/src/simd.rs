@@ -58,6 +58,7 @@ pub(crate) mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+pub(crate) mod square;
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -141,6 +142,9 @@ pub(crate) trait Simd: Copy {
     fn narrow_to_words(self, ints: [Self::I; 2]) -> Self::I;
     /// The ints in order, each saturated to a word, moved by `offset` with saturation, and saturated to 0..=255.
     fn narrow_to_bytes(self, ints: [Self::I; 4], offset: i16) -> Self::I;
+
+    /// The even lanes of `a` and then of `b`, and likewise the odd lanes.
+    fn unzip(self, a: Self::I, b: Self::I) -> [Self::I; 2];
 
     /// The table's entry for each byte.
     fn look_up_bytes(self, table: &[u8; 256], keys: Self::I) -> Self::I;

@@ -79,6 +79,12 @@ impl Simd for Avx2 {
             _mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
         };
 
+        unzip(a: __m256i, b: __m256i) -> [__m256i; 2] = {
+            let even = _mm256_shuffle_ps::<0x88>(cast(a), cast(b));
+            let odd = _mm256_shuffle_ps::<0xdd>(cast(a), cast(b));
+            [_mm256_permute4x64_epi64::<0xd8>(cast(even)), _mm256_permute4x64_epi64::<0xd8>(cast(odd))]
+        };
+
         look_up_bytes(table: &[u8; 256], keys: __m256i) -> __m256i = look_up_bytes(table, keys);
         repeat_bytes(bytes: [u8; 16]) -> [u16; 16] = {
             let twice: [u64; 4] =

@@ -81,6 +81,12 @@ impl Simd for Avx512 {
             _mm512_permutexvar_epi32(order, _mm512_packus_epi16(low, high))
         };
 
+        unzip(a: __m512i, b: __m512i) -> [__m512i; 2] = {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            [_mm512_permutex2var_epi32(a, even, b), _mm512_permutex2var_epi32(a, odd, b)]
+        };
+
         look_up_bytes(table: &[u8; 256], keys: __m512i) -> __m512i = look_up_bytes(table, keys);
         load_bytes_part(bytes: &[u8]) -> __m512i = _mm512_maskz_loadu_epi8(first_bytes(bytes.len().min(64)), bytes.as_ptr().cast());
         load_halves(values: &[half::f16]) -> Register =

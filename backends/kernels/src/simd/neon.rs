@@ -97,6 +97,9 @@ impl Simd for Neon {
             cast([low, high])
         };
 
+        unzip(a: Ints, b: Ints) -> [Ints; 2] =
+            [[vuzp1q_s32(a[0], a[1]), vuzp1q_s32(b[0], b[1])], [vuzp2q_s32(a[0], a[1]), vuzp2q_s32(b[0], b[1])]];
+
         // A key beyond a quarter of the table leaves what the earlier quarters found.
         look_up_bytes(table: &[u8; 256], keys: Ints) -> Ints = both!((keys) {
             let mut found = vqtbl4q_u8(vld1q_u8_x4(table.as_ptr()), keys);

@@ -99,6 +99,11 @@ impl Simd for Portable {
         narrow_to_bytes(ints: [Ints; 4], offset: i16) -> Ints =
             cast(lanes::<u8, 64>(|at| to_word(ints.as_flattened()[at]).saturating_add(offset).clamp(0, 255) as u8));
 
+        unzip(a: Ints, b: Ints) -> [Ints; 2] = {
+            let both: [i32; 2 * LANES] = cast([a, b]);
+            [lanes(|at| both[2 * at]), lanes(|at| both[2 * at + 1])]
+        };
+
         look_up_bytes(table: &[u8; 256], keys: Ints) -> Ints = zip::<u8, 64>(keys, keys, |key, _| table[usize::from(key)]);
         load_halves(values: &[half::f16]) -> Array = Array(lanes(|at| values[at].to_f32()));
     }

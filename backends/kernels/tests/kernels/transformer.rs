@@ -79,6 +79,9 @@ fn attention_obeys_either_kind_of_mask_at_any_size() {
         let [batch, queries, keys, heads, depth, value_depth] = [3, 40, 40, 4, 20, 36].map(|end| rng.usize(1..end));
         // Some cases have several tiles of queries and of keys.
         let [queries, keys] = if case % 5 == 0 { [queries + 48, 11 * keys + 190] } else { [queries, keys] };
+        // Others have heads of several runs of vectors.
+        let [depth, value_depth] = if case % 7 == 3 { [depth + 60, value_depth + 110] } else { [depth, value_depth] };
+        let scale = if depth < 60 { 0.3 } else { 0.125 };
         let shape = AttentionShape { batch, queries, keys, heads, depth, value_depth };
         let [query, key, value] =
             [queries * depth, keys * depth, keys * value_depth].map(|len| noise(&mut rng, batch * heads * len));
@@ -94,14 +97,15 @@ fn attention_obeys_either_kind_of_mask_at_any_size() {
             let score = |k: usize| {
                 let product =
                     dot(query[row * depth..][..depth].iter().copied(), key[place(k) * depth..].iter().copied());
-                0.3 * product + f64::from(added[b * strides[0] + h * strides[1] + q * strides[2] + k * strides[3]])
+                f64::from(scale) * product
+                    + f64::from(added[b * strides[0] + h * strides[1] + q * strides[2] + k * strides[3]])
             };
             let shares = softmax(&(0..keys).map(score).collect::<Vec<_>>());
             let mean =
                 |d: usize| (0..keys).map(|k| shares[k] * f64::from(value[place(k) * value_depth + d])).sum::<f64>();
             want.extend((0..value_depth).map(mean));
         }
-        let attention = Attention { shape, scale: 0.3, layout: KeyLayout::dense(shape) };
+        let attention = Attention { shape, scale, layout: KeyLayout::dense(shape) };
         let visible = Visible { mask: Some(Mask { values, strides }), ends: &[] };
         let operands = [&query[..], &key, &value];
         check(&want, 1e-5, |isa, out, pool| attention.run(isa, operands, visible, out, pool));
