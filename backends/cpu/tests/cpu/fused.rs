@@ -63,7 +63,6 @@ fn integer_layers_apply_the_activation_after_them() {
 
 #[test]
 fn a_leaky_relu_of_sixteen_bit_codes_is_done_in_the_store() {
-    let mut rng = Rng::with_seed(2);
     let grids = [
         ["q<i16, 0.00033050714, 26749>", "q<u8, 0.015625, 128>"],
         ["q<u16, 0.00007, 30000>", "q<i8, 0.011, -100>"],
@@ -73,8 +72,8 @@ fn a_leaky_relu_of_sixteen_bit_codes_is_done_in_the_store() {
     ];
     for (index, [own, result]) in grids.into_iter().enumerate() {
         let channels = [5, 16, 24, 70, 33][index];
-        for (weights, attributes) in layers(channels) {
-            let (shape, alpha) = (format!("[1,6,9,{channels}]"), rng.choice([0.1, 0.01, 0.0, -0.5, 1.5]).unwrap());
+        for (case, (weights, attributes)) in layers(channels).into_iter().enumerate() {
+            let (shape, alpha) = (format!("[1,6,9,{channels}]"), [0.1, 0.0, -0.5, 1.5][(index + case) % 4]);
             let kernels = check(&parse(&format!(
                 "%x = input : q<u8, 0.01, 128>{shape}\n%w = const : q<i8, 0.008, 0>[{weights}] = seeded(1)
                  %z = conv(%x, %w) {attributes} : {own}{shape}\n%y = leaky_relu(%z) {{alpha={alpha:?}}} : {result}{shape}"

@@ -25,9 +25,9 @@ impl Fast {
             (Scaling::Over(step), Then::Leak(slope, through)) => {
                 let is_in_range = match through {
                     Some(ThroughCodes { scale, .. }) => are_finite && is_moderate(*scale) && is_moderate(scale / step),
-                    None => are_small(2.0 / step),
+                    None => is_bytes && are_small(2.0 / step),
                 };
-                is_bytes && slope.abs() <= 1.0 && is_in_range
+                slope.abs() <= 1.0 && is_in_range
             }
             (Scaling::Times(1.0), Then::Add(Residual { multiplier, other, .. })) => {
                 are_finite && is_moderate(*multiplier) && is_moderate(other.scale) && other.storage.size() <= 2
@@ -62,6 +62,9 @@ impl Fast {
         }
         match (self, &scaled.then, scaled.result.scaling) {
             (Self::Words(words), Then::Add(residual), _) => adding!(words, residual),
+            (Self::Words(words), &Then::Leak(slope, Some(through)), Scaling::Over(step)) => {
+                with!(words, Leaky { before: through, slope, step })
+            }
             (Self::Words(words), ..) => with!(words, Alone),
             (Self::Bytes(bytes), &Then::Leak(slope, through), Scaling::Over(step)) => match through {
                 Some(through) => with!(bytes, Leaky { before: through, slope, step }),
