@@ -470,6 +470,14 @@ pub(crate) fn prefetch<T>(at: *const T) {
     let _ = at;
 }
 
+/// [`prefetch`] for the lines of `len` floats.
+#[inline(always)]
+pub(crate) fn prefetch_floats(first: *const f32, len: usize) {
+    for at in (0..len).step_by(CACHE_LINE / size_of::<f32>()) {
+        prefetch(first.wrapping_add(at));
+    }
+}
+
 /// Hides where `value` came from. The compiler then addresses rows from one pointer, not with an addition for each.
 #[inline(always)]
 pub(crate) fn opaque(value: usize) -> usize {

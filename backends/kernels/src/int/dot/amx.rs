@@ -36,7 +36,7 @@ pub(super) fn slices(steps: usize) -> [usize; 2] {
 
 unsafe fn run(job: &Job<'_>) {
     // SAFETY: the caller vouches for the job.
-    unsafe { run_spread(job, &Spread { lines: 1, line_stride: 0, twin: None }) }
+    unsafe { run_spread(job, &Spread::NONE) }
 }
 
 pub(super) unsafe fn run_spread(job: &Job<'_>, spread: &Spread<'_>) {

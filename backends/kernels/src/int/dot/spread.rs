@@ -14,6 +14,12 @@ pub(in crate::int) struct Spread<'a> {
     pub twin: Option<(*const u8, &'a [i32])>,
 }
 
+impl Spread<'_> {
+    /// One panel and whole rows.
+    #[cfg(target_arch = "x86_64")]
+    pub const NONE: Self = Self { lines: 1, line_stride: 0, twin: None };
+}
+
 /// Does `job` in tiles of `R` rows, or with a twin in tiles of 6, for which it takes 32 registers.
 #[inline(always)]
 pub(super) unsafe fn panels<D: Dot, const R: usize, const TWINS: bool>(job: &Job<'_>, spread: &Spread<'_>) {

@@ -147,7 +147,7 @@ unsafe fn run_spread(job: &Job<'_>, spread: &Spread<'_>) {
 
 unsafe fn run_short(job: &Job<'_>) {
     // SAFETY: the caller vouches for the job.
-    unsafe { run_spread(job, &Spread { lines: 1, line_stride: 0, twin: None }) }
+    unsafe { run_spread(job, &Spread::NONE) }
 }
 
 #[target_feature(enable = "avx2")]

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::{Attention, AttentionShape, Visible};
 use crate::Isa;
 use crate::pool::{Pool, Scratch};
-use crate::simd::{Floats, Simd, dispatch, map_lanes, prefetch};
+use crate::simd::{Floats, Simd, dispatch, map_lanes, prefetch_floats};
 use crate::transformer::reduce::greatest;
 use crate::transformer::softmax::{NEGLIGIBLE, exponentiate};
 
@@ -17,8 +17,6 @@ const FEW_SCORES: usize = 128;
 /// The positions that are taken at once, and how many ahead memory is asked for.
 const STEP: usize = 4;
 const AHEAD: usize = 8;
-
-const LINE: usize = 16;
 
 pub(super) fn suits(shape: AttentionShape) -> bool {
     shape.queries <= MAX_QUERIES || shape.queries * shape.keys <= FEW_SCORES
@@ -114,9 +112,7 @@ fn rows_from(
     let mut rows = [&all[..0]; STEP];
     for (position, row) in (first..).zip(&mut rows) {
         *row = &all[sequence * strides[0] + position.min(count - 1) * strides[1] + head * strides[2]..][..width];
-        for line in (0..width).step_by(LINE) {
-            prefetch(row.as_ptr().wrapping_add(AHEAD * strides[1] + line));
-        }
+        prefetch_floats(row.as_ptr().wrapping_add(AHEAD * strides[1]), width);
     }
     rows
 }

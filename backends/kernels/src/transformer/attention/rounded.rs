@@ -14,7 +14,7 @@ use super::{Attention, AttentionShape, Visible};
 use crate::Isa;
 use crate::int::lanes::LaneKernel;
 use crate::pool::{Scratch, Tile};
-use crate::simd::{Floats, MAX_LANES, Simd, map_lanes, prefetch};
+use crate::simd::{Floats, Simd, map_lanes, prefetch_floats};
 
 pub(super) const LEAST_POSITIONS: usize = 96;
 
@@ -130,7 +130,7 @@ fn attend<S: Simd>(simd: S, job: &Job<'_>, at: [usize; 2], mut out: Tile<'_, f32
                     rows.fetch(top + index, rows.width..2 * rows.width);
                 }
                 queries.fetch(top + band_rows + index, 0..queries.width);
-                out.row(top + index).iter().step_by(MAX_LANES).for_each(|value| prefetch(value));
+                prefetch_floats(out.row(top + index).as_ptr(), value_depth);
             },
         );
         for (index, results) in band.results.chunks_exact(columns).take(height).enumerate() {

@@ -4,7 +4,7 @@ use std::ops::{Add, Range};
 
 use super::Job;
 use crate::simd::square::fold_each;
-use crate::simd::{Floats, MAX_LANES, Simd, prefetch};
+use crate::simd::{Floats, MAX_LANES, Simd, prefetch_floats};
 
 /// One head's queries, keys or values.
 #[derive(Clone, Copy)]
@@ -15,18 +15,25 @@ pub(super) struct Rows<'a> {
     pub width: usize,
 }
 
-impl<'a> Rows<'a> {
+impl Rows<'_> {
+    /// Four vectors of a row from column `first` on, with zeros past its end.
     #[inline(always)]
-    pub fn row(self, index: usize) -> &'a [f32] {
-        &self.values[index * self.stride..][..self.width]
+    fn run<S: Simd>(self, simd: S, index: usize, first: usize) -> [S::F; 4] {
+        let (row, mut run) = (&self.values[index * self.stride..][first..self.width], [simd.splat(0.0); 4]);
+        for (part, x) in run.iter_mut().enumerate() {
+            let at = part * S::LANES;
+            *x = match row.len() >= 4 * S::LANES {
+                true => simd.load(&row[at..]),
+                false => simd.load_part(&row[at.min(row.len())..]),
+            };
+        }
+        run
     }
 
     /// Asks for some columns of a row, which need not exist. No processor foresees such strides.
     #[inline(always)]
     pub fn fetch(self, index: usize, columns: Range<usize>) {
-        for column in columns.step_by(MAX_LANES) {
-            prefetch(self.values.as_ptr().wrapping_add(index * self.stride + column));
-        }
+        prefetch_floats(self.values.as_ptr().wrapping_add(index * self.stride + columns.start), columns.len());
     }
 
     /// Writes each column's mean, and its greatest distance from that.
@@ -38,9 +45,7 @@ impl<'a> Rows<'a> {
             let [mut totals, mut lows, mut highs] =
                 [[simd.splat(0.0); 4], [simd.splat(f32::MAX); 4], [simd.splat(f32::MIN); 4]];
             for index in 0..self.count {
-                let row = self.row(index);
-                for part in 0..4 {
-                    let x = simd.load_part(&row[(first + part * S::LANES).min(self.width)..]);
+                for (part, &x) in self.run(simd, index, first).iter().enumerate() {
                     (totals[part], lows[part], highs[part]) = (totals[part] + x, lows[part].min(x), highs[part].max(x));
                 }
             }
@@ -58,18 +63,14 @@ impl<'a> Rows<'a> {
         Self { values: &self.values[first * self.stride..], count: count.min(self.count - first), ..self }
     }
 
-    /// Four vectors of a row from column `first` on, less their means, and times their factors.
+    /// A [run](Self::run) less its columns' means, and times their factors.
     #[inline(always)]
     pub fn centred<S: Simd>(self, simd: S, index: usize, first: usize, [means, factors]: [&[f32]; 2]) -> [S::F; 4] {
-        let (row, mut run) = (&self.row(index)[first..], [simd.splat(0.0); 4]);
+        let mut run = self.run(simd, index, first);
         let (means, factors) = (&means[first..][..4 * S::LANES], &factors[first..][..4 * S::LANES]);
         for (part, x) in run.iter_mut().enumerate() {
             let at = part * S::LANES;
-            let values = match row.len() >= 4 * S::LANES {
-                true => simd.load(&row[at..]),
-                false => simd.load_part(&row[at.min(row.len())..]),
-            };
-            *x = (values - simd.load(&means[at..])) * simd.load(&factors[at..]);
+            *x = (*x - simd.load(&means[at..])) * simd.load(&factors[at..]);
         }
         run
     }
